@@ -1,0 +1,130 @@
+"""Keys, masks, labels and covariates, checked so that an error names its cause."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from foretest.spatial.design import curve_basis
+
+MOST_NUMERIC_COVARIATES = 200
+_MOST_CODES = 100
+_SPOTS_PER_CODE = 10
+
+
+def require_key(argument: str, key: object, slot: str, available: Collection[Any]) -> None:
+    """Raise a KeyError that suggests what was meant."""
+    if not isinstance(key, str):
+        raise TypeError(
+            f"{argument} must be the name of an entry of adata.{slot}, not a {type(key).__name__}."
+        )
+    if key not in available:
+        names = [name for name in available if isinstance(name, str)]
+        options = get_close_matches(key, names, 5) or names[:10]
+        remedy = (
+            f"Choose one such as {', '.join(map(repr, options))}."
+            if options
+            else "It is empty: add it first."
+        )
+        raise KeyError(f"{argument}={key!r} is not in adata.{slot}. {remedy}")
+
+
+def read_mask(adata: AnnData, axis: str, mask: str | ArrayLike | None) -> np.ndarray:
+    """Return a boolean for each row of `obs` or `var`, from a column's name or from booleans."""
+    table, argument = getattr(adata, axis), f"mask_{axis}"
+    if mask is None:
+        return np.ones(len(table), bool)
+    if isinstance(mask, str):
+        require_key(argument, mask, axis, table.columns)
+        mask = table[mask]
+    if isinstance(mask, pd.Series):
+        is_reordered = mask.index.is_unique and table.index.isin(mask.index).all()
+        mask = np.array((mask.loc[table.index] if is_reordered else mask).tolist())
+    values = np.array(mask)
+    if values.dtype != bool or values.shape != (len(table),):
+        raise ValueError(
+            f"{argument} must be a boolean column of adata.{axis}, or {len(table)} booleans with none missing; "
+            f"it has shape {values.shape} and type {values.dtype}. Pass a comparison, such as adata.{axis}[...] == ..."
+        )
+    if not values.any():
+        raise ValueError(f"{argument} selects nothing. Check the condition that made it.")
+    return values
+
+
+def read_labels(adata: AnnData, argument: str, key: str, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Return codes for the values that an `obs` column takes in `rows`, and their labels."""
+    require_key(argument, key, "obs", adata.obs.columns)
+    codes, labels = pd.factorize(pd.Categorical(adata.obs[key].iloc[rows]), sort=True)
+    _require_complete(argument, key, codes >= 0)
+    return codes, [str(label) for label in labels]
+
+
+def read_numbers(argument: str, key: str, values: Any, rows: np.ndarray) -> np.ndarray:
+    """Return the `rows` of a column or an `obsm` entry as finite floats."""
+    numbers = as_floats(argument, key, values)[rows]
+    _require_complete(argument, key, np.isfinite(numbers).reshape(len(rows), -1).all(1))
+    return numbers
+
+
+def as_floats(argument: str, key: str, values: Any) -> np.ndarray:
+    """Convert a column or an `obsm` entry, with NaN for what is missing."""
+    try:
+        if isinstance(values, pd.Series | pd.DataFrame):
+            values = values.astype(float)
+        return np.asarray(values.toarray() if sparse.issparse(values) else values, float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{argument}={key!r} must hold only numbers ({error}). Convert it, or pass another."
+        ) from None
+
+
+def read_covariates(adata: AnnData, keys: Sequence[str], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a code for each combination of the categorical covariates, and the numeric ones as columns."""
+    levels, columns = np.zeros(len(rows), np.int64), [np.zeros((len(rows), 0))]
+    for key in keys:
+        require_key("covariates", key, "obs or adata.obsm", [*adata.obs.columns, *adata.obsm])
+        if key not in adata.obs:
+            _require_width(
+                key, sum(part.shape[1] for part in columns) + int(np.prod(adata.obsm[key].shape[1:]))
+            )
+            columns.append(read_numbers("covariates", key, adata.obsm[key], rows).reshape(len(rows), -1))
+        elif _is_categorical(adata.obs[key].iloc[rows]):
+            codes, labels = read_labels(adata, "covariates", key, rows)
+            levels = pd.factorize(levels * len(labels) + codes, sort=True)[0]
+        else:
+            columns.append(curve_basis(read_numbers("covariates", key, adata.obs[key], rows)))
+            _require_width(key, sum(part.shape[1] for part in columns))
+    return levels, np.column_stack(columns)
+
+
+def _is_categorical(column: pd.Series) -> bool:
+    """Count cluster numbers as labels: a curve through them would leave the clusters in."""
+    if not pd.api.types.is_numeric_dtype(column) or pd.api.types.is_bool_dtype(column):
+        return True
+    distinct = column.dropna().unique()
+    return bool(
+        len(distinct) <= min(_MOST_CODES, len(column) / _SPOTS_PER_CODE) and np.isfinite(distinct).all()
+    )
+
+
+def _require_width(key: str, width: int) -> None:
+    if width > MOST_NUMERIC_COVARIATES:
+        raise ValueError(
+            f"covariates={key!r} brings the numeric covariates to {width} columns, and the limit is "
+            f"{MOST_NUMERIC_COVARIATES}. Pass their leading principal components, or labels as one obs column."
+        )
+
+
+def _require_complete(argument: str, key: str, is_present: np.ndarray) -> None:
+    if not is_present.all():
+        raise ValueError(
+            f"{argument}={key!r} is missing (NaN) or infinite for {np.count_nonzero(~is_present)} spots. "
+            "Fill those in, or leave them out with mask_obs."
+        )

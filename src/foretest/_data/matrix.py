@@ -1,0 +1,68 @@
+"""The expression matrix, whatever its container, as one kind of sparse array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+from scipy import sparse
+
+from foretest._data.annotations import require_key
+
+_BLOCK_ENTRIES = 2**23
+
+
+def matrix_name(layer: str | None) -> str:
+    """Name the matrix as the user would write it."""
+    return "X" if layer is None else f"layers[{layer!r}]"
+
+
+def read_matrix(adata: AnnData, layer: str | None) -> sparse.csr_array:
+    """Return `X` or a layer. It may share memory with the user's matrix, and must not be written to."""
+    if layer is not None:
+        require_key("layer", layer, "layers", adata.layers)
+    source = adata.X if layer is None else adata.layers[layer]
+    if source is None:
+        raise ValueError("adata.X is empty. Pass the layer that holds the counts as layer.")
+    if hasattr(source, "to_memory"):
+        source = source.to_memory()
+    if not sparse.issparse(source):
+        step = max(1, _BLOCK_ENTRIES // adata.n_vars)
+        blocks = [_sparse_block(source[first : first + step]) for first in range(0, adata.n_obs, step)]
+        source = sparse.vstack(blocks, format="csr")
+    matrix = sparse.csr_array(source)
+    if not matrix.has_canonical_format:
+        matrix = matrix.astype(_float_type(matrix.dtype), copy=True)
+        matrix.sum_duplicates()
+    values = matrix.data.astype(_float_type(matrix.dtype), copy=False)
+    return sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def clean_rows(
+    matrix: sparse.csr_array, rows: np.ndarray, adata: AnnData, layer: str | None
+) -> sparse.csr_array:
+    """Return the ascending `rows` without stored zeros, or name a value that is not finite."""
+    part = matrix if len(rows) == matrix.shape[0] else matrix[rows]
+    lowest, highest = part.data.min(initial=1), part.data.max(initial=1)
+    if not np.isfinite([lowest, highest]).all():
+        bad = np.flatnonzero(~np.isfinite(part.data))
+        spot = adata.obs_names[rows[np.searchsorted(part.indptr, bad[0], side="right") - 1]]
+        raise ValueError(
+            f"{matrix_name(layer)} holds {len(bad)} NaN or infinite values, the first for gene "
+            f"{adata.var_names[part.indices[bad[0]]]!r} in spot {spot!r}. Remove those genes or spots, "
+            "or pass the layer that holds the raw counts."
+        )
+    if lowest <= 0 and not part.data.all():
+        part = part.copy()
+        part.eliminate_zeros()
+    return part
+
+
+def _float_type(dtype: np.dtype[Any]) -> type:
+    return np.float64 if dtype == np.float64 else np.float32
+
+
+def _sparse_block(block: Any) -> sparse.csr_array:
+    block = block.compute() if hasattr(block, "compute") else block
+    return sparse.csr_array(block.astype(_float_type(block.dtype), copy=False))

@@ -1,0 +1,131 @@
+"""Cut an AnnData object into the arrays of its slides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from anndata import AnnData
+
+from foretest._data.annotations import as_floats, read_covariates, read_labels, read_numbers, require_key
+from foretest._data.matrix import clean_rows, read_matrix
+from foretest.spatial.slide import SlideData
+
+WHOLE_OBJECT = "all"
+"""The label of the one slide that there is without a `library_key`."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Where in the object the inputs of a spatial test are."""
+
+    spatial_key: str
+    library_key: str | None
+    covariates: list[str]
+    size_factors: str | None
+    layer: str | None
+    mask_obs: np.ndarray
+
+
+def require_anndata(adata: object) -> None:
+    """Refuse what is not an AnnData object with spots and genes."""
+    if not isinstance(adata, AnnData):
+        raise TypeError(
+            f"adata must be an AnnData object, not a {type(adata).__name__}. Pass one table or modality."
+        )
+    if not min(adata.shape):
+        raise ValueError(
+            f"adata has {adata.n_obs} spots and {adata.n_vars} genes. Check how it was filtered."
+        )
+
+
+class SlideReader:
+    """Checks the annotations at once, and reads one slide's values at a time."""
+
+    def __init__(self, adata: AnnData, selection: Selection) -> None:
+        self._adata, self._layer = adata, selection.layer
+        self._coordinates = _read_coordinates(adata, selection.spatial_key)
+        located = selection.mask_obs & np.isfinite(self._coordinates @ np.ones(self._coordinates.shape[1]))
+        self.n_unlocated = int(selection.mask_obs.sum() - located.sum())
+        self._rows = rows = np.flatnonzero(located)
+        if not len(rows):
+            raise ValueError(
+                f"obsm[{selection.spatial_key!r}] is NaN for every selected spot. Check spatial_key."
+            )
+        self._size_factors = _read_size_factors(adata, selection.size_factors, rows)
+        self._levels, self._covariates = read_covariates(adata, selection.covariates, rows)
+        self._members = {WHOLE_OBJECT: np.arange(len(rows))}
+        if selection.library_key is not None:
+            codes, labels = read_labels(adata, "library_key", selection.library_key, rows)
+            groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+            self._members = dict(zip(labels, groups, strict=True))
+        self._matrix = read_matrix(adata, selection.layer)
+
+    @property
+    def n_spots(self) -> int:
+        """The selected spots that have coordinates."""
+        return len(self._rows)
+
+    @property
+    def labels(self) -> list[str]:
+        """The slides that have selected spots."""
+        return list(self._members)
+
+    def rows(self, label: str) -> np.ndarray:
+        """Return the positions in `obs` of a slide's spots."""
+        return self._rows[self._members[label]]
+
+    def read(self, label: str) -> SlideData:
+        """Return a slide's arrays."""
+        members, rows = self._members[label], self.rows(label)
+        given = self._size_factors
+        return SlideData(
+            label,
+            clean_rows(self._matrix, rows, self._adata, self._layer),
+            self._coordinates.take(rows, axis=0),
+            self._levels[members],
+            self._covariates.take(members, axis=0),
+            given[members] if isinstance(given, np.ndarray) else None if given is None else "auto",
+        )
+
+    def __iter__(self) -> Iterator[SlideData]:
+        return map(self.read, self._members)
+
+    def shuffled(self, rng: np.random.Generator) -> Iterator[SlideData]:
+        """Yield the slides with positions shuffled among the spots of each covariate level."""
+        for data in self:
+            coordinates = np.empty_like(data.coordinates)
+            drawn = np.lexsort((rng.random(len(coordinates)), data.levels))
+            coordinates[np.argsort(data.levels, kind="stable")] = data.coordinates[drawn]
+            yield replace(data, coordinates=coordinates)
+
+
+def _read_coordinates(adata: AnnData, key: str) -> np.ndarray:
+    if not len(adata.obsm):
+        raise KeyError(
+            f"adata.obsm is empty, so there are no coordinates. Store x and y in adata.obsm[{key!r}]."
+        )
+    require_key("spatial_key", key, "obsm", adata.obsm)
+    coordinates = as_floats("spatial_key", key, adata.obsm[key])
+    if coordinates.shape[1:] not in ((2,), (3,)):
+        raise ValueError(
+            f"spatial_key={key!r} has shape {coordinates.shape}. Pass an entry with 2 or 3 columns: x, y and maybe z."
+        )
+    if np.isinf(coordinates).any():
+        raise ValueError(
+            f"spatial_key={key!r} holds infinite coordinates. Set them to NaN to leave those spots out."
+        )
+    return coordinates
+
+
+def _read_size_factors(adata: AnnData, key: str | None, rows: np.ndarray) -> np.ndarray | str | None:
+    if key is None or (isinstance(key, str) and key == "auto"):
+        return key
+    require_key("size_factors", key, "obs", adata.obs.columns)
+    factors = read_numbers("size_factors", key, adata.obs[key], rows)
+    if factors.min() < 0:
+        raise ValueError(
+            f"size_factors={key!r} has negative values. Pass areas or totals, not their logarithms."
+        )
+    return factors

@@ -1,0 +1,1 @@
+"""Simulated data with a known answer, as arrays."""

@@ -1,0 +1,1 @@
+"""The test for spatially variable genes, on arrays. `slide.scan_slide` runs it."""

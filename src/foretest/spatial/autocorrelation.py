@@ -1,0 +1,120 @@
+"""Does a gene's residual agree with its prediction from the other spots?
+
+At each scale the statistic is `r'Kr` with a zero diagonal. Its variance is `2 sum K_ij^2 r_i^2 r_j^2`
+for the centred kernel, which needs no model of the noise, and its tail is a chi-square's.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from foretest._threads import Threads
+from foretest.spatial.design import Design
+from foretest.spatial.kernel_moments import KernelMoments, bias_weights, kernel_moments
+from foretest.spatial.lanes import LANES, new_block
+from foretest.spatial.pair_sums import Pyramid, pyramid_sums
+from foretest.spatial.products import weighted_sums
+from foretest.spatial.scales import Scale
+from foretest.stats.tails import skewed_log_tail
+
+
+@dataclass(frozen=True)
+class Autocorrelation:
+    """Genes x scales."""
+
+    z: np.ndarray
+    log_p: np.ndarray
+    r2: np.ndarray
+    """The share of the residual variance that the other spots predict."""
+
+
+class AutocorrelationTest:
+    """The test at all scales of one slide."""
+
+    def __init__(self, scales: list[Scale], design: Design, threads: Threads) -> None:
+        self._scales, self._spots = scales, len(design.level)
+        self._kernels = threads.map(lambda scale: kernel_moments(scale, design), scales)
+        self._bias = np.array(
+            threads.map(lambda s: bias_weights(s, design), scales if design.n_terms > 1 else [])
+        )
+        self._each_scale = np.array([(scale, -1) for scale in range(len(scales))])
+        self._pyramid = _join(scales, self._kernels, self._spots)
+
+    def workspace(self) -> np.ndarray:
+        """Allocate what one thread needs for `sums`."""
+        return new_block(2 * (len(self._pyramid.parent) - self._spots + 1))
+
+    def sums(self, residuals: np.ndarray, workspace: np.ndarray) -> np.ndarray:
+        """Return blocks x steps x sums x lanes for a stack."""
+        sums = np.zeros((len(residuals), len(self._pyramid.bin_bounds) - 1, 8, LANES))
+        pyramid_sums(residuals, self._pyramid, workspace, sums)
+        if self._bias.size:
+            sums[:, -len(self._scales) :, 7] = weighted_sums(residuals, self._bias, 0, self._each_scale)
+        return sums
+
+    def judge(self, sums: np.ndarray) -> Autocorrelation:
+        """Finish the test from genes x steps x sums."""
+        scales = slice(-len(self._scales), None)
+        products, squares, _, _, total, shifted, twice_shifted, bias = sums[:, scales].transpose(2, 0, 1)
+        joined = sums[..., 2:4].transpose(2, 0, 1)
+        products_within, squares_within = (np.cumsum(joined, axis=2) - joined)[..., scales]
+        all_squares = joined[1].sum(1, keepdims=True)
+        total = np.maximum(total, 1e-30)
+        offset, square_offset = shifted / total, twice_shifted / total
+        if not self._bias.size:
+            # With only a mean to fit, `bias_weights` is constant within bins, and already summed.
+            bias = total * (1 - 2 * offset * self._spots) / (self._spots - 1)
+        statistic = 2 * (products + products_within) - bias
+
+        # (K_ij - offset_i - offset_j)^2, expanded: the part with K_ij, then the part without.
+        variance = 4 * (squares + squares_within * (1 - 4 * offset))
+        variance += 8 * (square_offset + offset**2) * all_squares
+        variance = np.maximum(variance, 1e-30)
+        z = statistic / np.sqrt(variance)
+        # Noise that is confined to part of the tissue has fewer degrees of freedom.
+        confinement = variance / total**2 / [shared.relative_variance for shared in self._kernels]
+        df = np.maximum([shared.df for shared in self._kernels] / np.maximum(confinement, 1), 1)
+        return Autocorrelation(z, skewed_log_tail(z, df), self._variance_explained(statistic / total))
+
+    def _variance_explained(self, relative_statistic: np.ndarray) -> np.ndarray:
+        """Return the squared correlation of the residuals with their leave-one-out predictions.
+
+        The prediction's variance is its noise plus the covariance among the neighbours that it
+        averages. They lie root 2 widths apart, so that is read between this scale and the next.
+        """
+        mass, square_mass = np.array([(shared.mass, shared.square_mass) for shared in self._kernels]).T
+        moran = np.clip(relative_statistic / mass, 0, 1)
+        wider = np.column_stack([moran[:, 1:], moran[:, -1]])
+        among = np.sqrt(moran * np.maximum(wider, moran / 4))
+        noise = square_mass / mass**2
+        return np.asarray(np.minimum(moran**2 / (noise + (1 - noise) * among), moran))
+
+
+def _join(scales: list[Scale], kernels: list[KernelMoments], spots: int) -> Pyramid:
+    pairs, offsets = [scale.pairs for scale in scales], [shared.offset for shared in kernels]
+    parents = [scale.bins.of_finer for scale in scales if not scale.bins.are_spots]
+    parents.append(np.zeros(len(scales[-1].bins), np.int32))
+    counts = [pair.nnz for pair in pairs]
+    if not scales[0].bins.are_spots:
+        counts, offsets = [0, *counts], [np.zeros(spots, np.float32), *offsets]
+    return Pyramid(
+        np.cumsum([0, *counts]),
+        np.concatenate([pair.row for pair in pairs]),
+        np.concatenate([pair.col for pair in pairs]),
+        np.concatenate([pair.data for pair in pairs]),
+        np.concatenate([shared.square_weights for shared in kernels]),
+        np.cumsum([0, *map(len, parents)]),
+        np.concatenate(offsets),
+        np.concatenate(parents),
+        np.concatenate([_has_earlier_sibling(parent) for parent in parents]),
+    )
+
+
+def _has_earlier_sibling(parent: np.ndarray) -> np.ndarray:
+    first = np.full(parent.max() + 1, len(parent))
+    np.minimum.at(first, parent, np.arange(len(parent)))
+    flags = np.ones(len(parent), np.uint8)
+    flags[first] = 0
+    return flags

@@ -1,0 +1,120 @@
+"""The sums over pairs of spots behind the autocorrelation test: the hottest loops of the package.
+
+Moments are a block of residuals, or for bins two rows each: the sums of r and of r^2. The loops have
+no inner loops, since a mispredicted branch costs as much as ten pairs.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from foretest.spatial.lanes import accumulate, kernel, load, splat, store
+
+_TILE = 512
+
+
+class Pyramid(NamedTuple):
+    """The arrays of all scales, end to end. Step 0 is the spots, and the last pools into one bin."""
+
+    pair_bounds: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+    weights: np.ndarray
+    square_weights: np.ndarray
+    bin_bounds: np.ndarray
+    offset: np.ndarray
+    parent: np.ndarray
+    has_sibling: np.ndarray
+    """1 if an earlier bin has the same parent."""
+
+
+@kernel
+def pyramid_sums(stack: np.ndarray, pyramid: Pyramid, workspace: np.ndarray, totals: np.ndarray) -> None:
+    """Fill blocks x steps x sums x lanes: two sums from `_between_bins`, then five from `_pool`."""
+    bounds = pyramid.bin_bounds
+    for b in range(len(stack)):
+        moments = stack[b]
+        for step in range(len(bounds) - 1):
+            pairs = slice(pyramid.pair_bounds[step], pyramid.pair_bounds[step + 1])
+            bins = slice(bounds[step], bounds[step + 1])
+            weights, square_weights = pyramid.weights[pairs], pyramid.square_weights[pairs]
+            sums, pooled = totals[b, step], workspace[2 * (bounds[step + 1] - bounds[1]) :]
+            _between_bins(
+                moments, step == 0, pyramid.rows[pairs], pyramid.columns[pairs], weights, square_weights, sums
+            )
+            _pool(
+                moments,
+                step == 0,
+                pyramid.offset[bins],
+                pyramid.parent[bins],
+                pyramid.has_sibling[bins],
+                pooled,
+                sums,
+            )
+            moments = pooled
+
+
+@kernel
+def _between_bins(
+    moments: np.ndarray,
+    are_spots: bool,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    square_weights: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    """Add the weighted sums of `r_i r_j` and `r_i^2 r_j^2` over the listed pairs to two rows of `totals`."""
+    for first in range(0, len(weights), _TILE):
+        products = squares = splat(0)
+        for pair in range(np.uintp(first), np.uintp(min(first + _TILE, len(weights)))):
+            a, b = rows[pair], columns[pair]
+            if are_spots:
+                product = load(moments, a) * load(moments, b)
+                square = product * product
+            else:
+                product = load(moments, 2 * a) * load(moments, 2 * b)
+                square = load(moments, 2 * a + 1) * load(moments, 2 * b + 1)
+            products += weights[pair] * product
+            squares += square_weights[pair] * square
+        accumulate(totals, 0, products)
+        accumulate(totals, 1, squares)
+
+
+@kernel
+def _pool(
+    moments: np.ndarray,
+    are_spots: bool,
+    offset: np.ndarray,
+    parent: np.ndarray,
+    has_sibling: np.ndarray,
+    pooled: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    """Pool moments into the next bins, overwriting `pooled`.
+
+    Five rows of `totals` gain the sums of `r_i r_j` and `r_i^2 r_j^2` over the pairs that now first
+    share a bin, and the sums of `r^2` times 1, `offset` and its square.
+    """
+    for first in range(0, len(parent), _TILE):
+        products = squares = plain = shifted = twice_shifted = splat(0)
+        for child in range(np.uintp(first), np.uintp(min(first + _TILE, len(parent)))):
+            if are_spots:
+                value = load(moments, child)
+                square = value * value
+            else:
+                value, square = load(moments, 2 * child), load(moments, 2 * child + 1)
+            a = parent[child]
+            values_so_far = has_sibling[child] * load(pooled, 2 * a)
+            squares_so_far = has_sibling[child] * load(pooled, 2 * a + 1)
+            store(pooled, 2 * a, values_so_far + value)
+            store(pooled, 2 * a + 1, squares_so_far + square)
+            products += values_so_far * value
+            squares += squares_so_far * square
+            plain += square
+            shifted += offset[child] * square
+            twice_shifted += offset[child] * offset[child] * square
+        for row, total in enumerate((products, squares, plain, shifted, twice_shifted)):
+            accumulate(totals, 2 + row, total)

@@ -1,0 +1,177 @@
+"""Gaussian kernels whose width doubles from the spot spacing up to the tissue, on a pyramid of bins.
+
+Two spots get the kernel's value at the distance between the centres of their bins. Bins grow with
+the width, so all scales together cost about ten pairs for each spot.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from foretest._threads import Threads
+from foretest.spatial.geometry import FINEST_WIDTH, Geometry, cell_keys, grid_cells
+from foretest.spatial.lanes import kernel
+
+REACH = 2.2
+"""Where a kernel is cut off, in widths."""
+
+_MOST_FINE_BINS = {1: 4000, 2: 1000, 3: 200}
+"""Bins are half a width across while there are at most about this many, and otherwise a whole width."""
+
+_MOST_CROWDING = 8
+"""With more spots than this to a cell, the narrowest kernel has too many pairs, and is skipped."""
+
+
+@dataclass(frozen=True)
+class Bins:
+    """The occupied cells of one grid, row by row; or the spots themselves."""
+
+    side: float
+    cells: np.ndarray
+    centres: np.ndarray
+    sizes: np.ndarray
+    of_finer: np.ndarray
+    """The bin of each bin of the scale below, or of each spot."""
+    of_spot: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def are_spots(self) -> bool:
+        """Whether each spot is its own bin."""
+        return self.side == 0
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Add up a vector or the columns of a matrix over the spots of each bin."""
+        if self.are_spots:
+            return values
+        if values.ndim == 1:
+            return np.bincount(self.of_spot, values, len(self))
+        spots = len(self.of_spot)
+        members = (np.ones(spots, values.dtype), self.of_spot, np.arange(spots + 1, dtype=np.int32))
+        return np.asarray(sparse.csc_array(members, shape=(len(self), spots)) @ values)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """One kernel: 1 within a bin, and symmetric between bins."""
+
+    width: float
+    """Its standard deviation, in spot spacings."""
+    bins: Bins
+    pairs: sparse.coo_array
+    """The kernel below its diagonal, row by row."""
+
+    def smooth(self, by_bin: np.ndarray, *, squared: bool = False) -> np.ndarray:
+        """Multiply by the bins x bins kernel, or by the squares of its entries."""
+        smoothed = np.array(by_bin, order="C").reshape(len(by_bin), -1)
+        weights = self.pairs.data**2 if squared else self.pairs.data
+        _add_neighbours(self.pairs.row, self.pairs.col, weights, smoothed.copy(), smoothed)
+        return smoothed.reshape(by_bin.shape)
+
+    def neighbour_sums(self, values: np.ndarray) -> np.ndarray:
+        """Return, for each spot, the kernel-weighted sum of `values` over all other spots."""
+        smoothed = self.smooth(self.bins.sums(values))
+        return np.asarray(smoothed.take(self.bins.of_spot, axis=0) - values)
+
+
+def build_scales(geometry: Geometry, threads: Threads) -> list[Scale]:
+    """Return the kernels from narrowest to widest."""
+    index = np.arange(len(geometry.order), dtype=np.int32)
+    cells = grid_cells(geometry.positions, FINEST_WIDTH)
+    bins = Bins(0, cells, geometry.positions, np.ones(len(index)), index, index)
+    in_cell = np.diff(np.flatnonzero(np.diff(cell_keys(cells), prepend=-1, append=-1)))
+    is_crowded = in_cell @ in_cell > _MOST_CROWDING * len(index)
+    pending = [] if is_crowded else [threads.pool.submit(_connect, FINEST_WIDTH, bins)]
+    width = FINEST_WIDTH
+    while 2 * width < geometry.extent / 2.8 or not pending:
+        width *= 2
+        expected = len(bins) if bins.side in (0, width / 2) else len(bins) / 2**geometry.dimensions
+        bins = _coarsen(bins, width / 2 if expected <= _MOST_FINE_BINS[geometry.dimensions] else width)
+        pending.append(threads.pool.submit(_connect, width, bins))
+    return [scale.result() for scale in pending]
+
+
+def _coarsen(finer: Bins, side: float) -> Bins:
+    cells = finer.cells >> round(np.log2(side / (finer.side or FINEST_WIDTH)))
+    keys = cell_keys(cells)
+    # The keys come in sorted runs, which a stable sort merges quickly.
+    order = np.argsort(keys, kind="stable")
+    starts_bin = np.diff(keys[order], prepend=-1) > 0
+    of_finer = np.empty(len(keys), np.int32)
+    of_finer[order] = np.cumsum(starts_bin, dtype=np.int32) - 1
+    sizes = np.bincount(of_finer, finer.sizes)
+    centres = np.array([np.bincount(of_finer, axis * finer.sizes) for axis in finer.centres]) / sizes
+    return Bins(
+        side, cells.take(order[starts_bin], axis=1), centres, sizes, of_finer, of_finer[finer.of_spot]
+    )
+
+
+def _connect(width: float, bins: Bins) -> Scale:
+    radius = REACH * width / (bins.side or FINEST_WIDTH)
+    steps = np.arange(-int(np.ceil(radius)), int(np.ceil(radius)) + 1)
+    layer, row = (
+        grid.ravel() for grid in np.meshgrid(*(steps if axis.any() else 0 for axis in bins.cells[:2]))
+    )
+    offsets = (layer << 42) + (row << 21)
+    # What is left of the radius along a row, for cells that may touch at their corners.
+    room = radius**2 - np.maximum(np.abs(layer) - 1, 0) ** 2 - np.maximum(np.abs(row) - 1, 0) ** 2
+    is_near = (offsets <= 0) & (room > 0)
+    reach = np.ceil(np.sqrt(room[is_near])).astype(np.int64)
+    keys, centres = cell_keys(bins.cells), bins.centres / width
+    capacity = 8 * len(bins)
+    while True:
+        rows, columns = np.empty((2, capacity), np.int32)
+        squares = np.empty(capacity, np.float32)
+        found = _close_pairs(keys, centres, offsets[is_near], reach, rows, columns, squares)
+        if found < capacity:
+            break
+        capacity = found + 1
+    weights = np.exp(np.float32(-0.5) * squares[:found])
+    return Scale(width, bins, sparse.coo_array((weights, (rows[:found], columns[:found])), (len(bins),) * 2))
+
+
+@kernel
+def _close_pairs(
+    keys: np.ndarray,
+    centres: np.ndarray,
+    offsets: np.ndarray,
+    reach: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    squares: np.ndarray,
+) -> int:
+    """List each bin's earlier neighbours, with a cursor for each nearby grid row, and count them all."""
+    cursors = np.zeros(len(offsets), np.uint32)
+    found = 0
+    for a in range(np.uint32(len(keys))):
+        for row in range(len(offsets)):
+            middle, first = keys[a] + offsets[row], cursors[row]
+            while keys[first] < middle - reach[row]:
+                first += np.uint32(1)
+            cursors[row] = first
+            for b in range(first, a):
+                if keys[b] > middle + reach[row]:
+                    break
+                square = 0.0
+                for axis in range(3):
+                    square += (centres[axis, a] - centres[axis, b]) ** 2
+                slot = np.uintp(min(found, len(rows) - 1))
+                rows[slot], columns[slot], squares[slot] = a, b, square
+                found += square < REACH**2
+    return found
+
+
+@kernel
+def _add_neighbours(
+    rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, values: np.ndarray, totals: np.ndarray
+) -> None:
+    for pair in range(len(weights)):
+        a, b = np.uint32(rows[pair]), np.uint32(columns[pair])
+        for column in range(values.shape[1]):
+            totals[a, column] += weights[pair] * values[b, column]
+            totals[b, column] += weights[pair] * values[a, column]

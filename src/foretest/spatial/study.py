@@ -1,0 +1,106 @@
+"""Several slides: each is tested on its own, and their evidence is combined."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from foretest._threads import Threads
+from foretest.spatial.scan import SlideResult, scan_slide
+from foretest.spatial.slide import Slide, SlideData, UntestableSlideError, prepare_slide
+from foretest.stats.combination import fisher_combination
+
+
+@dataclass(frozen=True)
+class TestedSlide:
+    """A slide's result, and how it came about."""
+
+    label: str
+    n_spots: int
+    values: str
+    depth: str
+    result: SlideResult
+
+
+@dataclass(frozen=True)
+class Study:
+    """The slides that could be tested, and the reason for each that could not."""
+
+    slides: list[TestedSlide]
+    skipped: dict[str, str]
+
+    def by_slide(self, field: str) -> np.ndarray:
+        """Return genes x slides of one field of `SlideResult`."""
+        return np.column_stack([getattr(slide.result, field) for slide in self.slides])
+
+    @property
+    def log_p(self) -> np.ndarray:
+        """Against the null that a gene is spatial on no slide."""
+        return fisher_combination(self.by_slide("log_p"))
+
+    @property
+    def status(self) -> np.ndarray:
+        """Each gene's best status on any slide."""
+        return np.asarray(self.by_slide("status").min(1))
+
+    @property
+    def r2(self) -> np.ndarray:
+        """The mean over slides, weighted by their spots."""
+        return _weighted_mean(self.by_slide("r2"), np.array([slide.n_spots for slide in self.slides]))
+
+    @property
+    def length_scale(self) -> np.ndarray:
+        """The geometric mean over slides, weighted by evidence: without a pattern, a scale is noise."""
+        return np.exp(_weighted_mean(np.log(self.by_slide("length_scale")), -self.by_slide("log_p")))
+
+
+def scan_study(
+    slides: Iterable[SlideData],
+    wanted: np.ndarray,
+    seed: int,
+    threads: Threads,
+    advance: Callable[[float], object],
+) -> Study:
+    """Test the genes that `wanted` marks. `advance` is told the progress, in spots."""
+    study = Study([], {})
+    for data in slides:
+        try:
+            study.slides.append(_scan(data, wanted, seed, threads, advance))
+        except UntestableSlideError as error:
+            study.skipped[data.label] = str(error)
+            advance(len(data.coordinates))
+    if not study.slides:
+        reason = next(iter(study.skipped.values()))
+        raise ValueError(
+            reason if len(study.skipped) == 1 else f"No slide can be tested. The first: {reason}"
+        )
+    return study
+
+
+def _scan(
+    data: SlideData, wanted: np.ndarray, seed: int, threads: Threads, advance: Callable[[float], object]
+) -> TestedSlide:
+    slide = prepare_slide(data, threads)
+    # Each slide starts from the same seed, so its result does not depend on the others.
+    rng = np.random.default_rng(seed)
+    result = scan_slide(slide, wanted, rng, threads, lambda share: advance(share * len(data.coordinates)))
+    return TestedSlide(data.label, len(slide.rows), slide.kind, _depth_handling(data, slide), result)
+
+
+def _depth_handling(data: SlideData, slide: Slide) -> str:
+    if data.size_factors is None:
+        return "not corrected"
+    if not isinstance(data.size_factors, str):
+        return "given size factors"
+    if not slide.is_counts:
+        return "a curve in the genes detected, if that varies"
+    regional = len(slide.left_out_of_depth)
+    return "total counts" + (f" without {regional} regional genes" if regional else "")
+
+
+def _weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    weights = np.where(np.isnan(values), 0, weights)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.nansum(values * weights, axis=1) / weights.sum(1))

@@ -1,0 +1,84 @@
+"""Tell counts from other values, and recover the counts behind normalised ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+from scipy import sparse
+
+Kind = Literal["counts", "normalised counts", "log-normalised counts", "other values"]
+
+_SAMPLED_SPOTS = 100
+_LARGEST_LOG = 30.0
+_INVERSES: tuple[tuple[Kind, Callable[[np.ndarray], np.ndarray]], ...] = (
+    ("normalised counts", lambda values: values),
+    ("log-normalised counts", np.expm1),
+    ("log-normalised counts", lambda values: np.expm1(values * np.float32(np.log(2)))),
+    ("log-normalised counts", lambda values: np.expm1(values * np.float32(np.log(10)))),
+)
+
+
+def as_counts(matrix: sparse.csr_array, *, undo_normalisation: bool) -> tuple[sparse.csr_array, Kind]:
+    """Return float32 counts if the matrix holds or hides them, and otherwise the matrix as it is.
+
+    Normalising multiplies a spot's counts by one number, so its values are whole multiples of the
+    smallest. Where that was not a single count, the spot's size factor absorbs the difference.
+    """
+    if not matrix.nnz or matrix.data.min() < 0:
+        return matrix, "other values"
+    filled = np.flatnonzero(np.diff(matrix.indptr))
+    sample = matrix[filled[:: max(1, len(filled) // _SAMPLED_SPOTS)]]
+    # A few fractions among counts, such as one stain or an ambient correction, leave them counts.
+    if np.mean(sample.data == np.rint(sample.data)) > 0.5:
+        return matrix.astype(np.float32, copy=False), "counts"
+    for kind, inverse in _INVERSES if undo_normalisation else ():
+        if kind == "log-normalised counts" and matrix.data.max() > _LARGEST_LOG:
+            break
+        multiples = _in_units_of_smallest(sample, inverse).data
+        informative = multiples[(multiples > 1.001) & (multiples < 50)]
+        is_whole = np.abs(informative - np.rint(informative)) < 0.02
+        # With nothing but single counts, each spot has one value, many times.
+        if (
+            is_whole.mean() > 0.7
+            if len(informative)
+            else sample.nnz > 2 * sample.shape[0] and multiples.max() < 2
+        ):
+            counts = _in_units_of_smallest(matrix, inverse)
+            whole = np.rint(counts.data)
+            np.copyto(counts.data, whole, where=np.abs(counts.data - whole) < 0.05)
+            return counts, kind
+    return matrix, "other values"
+
+
+def as_quasi_counts(matrix: sparse.csc_array) -> sparse.csc_array:
+    """Shift each gene to start at 0 and scale it so that its variance equals its mean.
+
+    Neither changes the test. The shift makes scaled data sparse again and spares float32 a large
+    offset; the scale lets the code for counts serve.
+    """
+    columns = []
+    step = max(1, 2**22 // matrix.shape[0])
+    for first in range(0, matrix.shape[1], step):
+        part = matrix[:, first : first + step].astype(float)
+        lowest = part.min(0).toarray().ravel()
+        if lowest.any():
+            part = sparse.csc_array(part.toarray() - lowest)
+        mean = part.mean(0)
+        variance = part.power(2).mean(0) - mean**2
+        part.data *= np.repeat(mean / np.maximum(variance, 1e-300), np.diff(part.indptr))
+        columns.append(part.astype(np.float32))
+    return sparse.hstack(columns, format="csc")
+
+
+def _in_units_of_smallest(
+    matrix: sparse.csr_array, inverse: Callable[[np.ndarray], np.ndarray]
+) -> sparse.csr_array:
+    values = inverse(matrix.data.astype(np.float32, copy=False))
+    lengths = np.diff(matrix.indptr)
+    smallest = np.minimum.reduceat(values, matrix.indptr[:-1][lengths > 0])
+    units = np.repeat(smallest, lengths[lengths > 0])
+    return sparse.csr_array(
+        (np.divide(values, units, out=units), matrix.indices, matrix.indptr), matrix.shape
+    )

@@ -1,0 +1,150 @@
+"""Which genes vary in space?"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from anndata import AnnData
+from numpy.typing import ArrayLike
+
+from foretest._data.annotations import read_mask
+from foretest._data.matrix import matrix_name
+from foretest._data.slides import Selection, SlideReader, require_anndata
+from foretest._data.spatial_results import check_key, read_table, writable_copy, write_results
+from foretest._threads import threads
+from foretest.spatial.study import Study, scan_study
+from foretest.stats.fdr import Correction, check_error_control
+from foretest.tl._progress import progress
+
+logger = logging.getLogger(__name__)
+
+
+def spatial_variable_genes(
+    adata: AnnData,
+    *,
+    spatial_key: str = "spatial",
+    library_key: str | None = None,
+    covariates: str | Sequence[str] | None = None,
+    size_factors: str | None = "auto",
+    layer: str | None = None,
+    mask_var: str | ArrayLike | None = None,
+    mask_obs: str | ArrayLike | None = None,
+    correction: Correction = "bh",
+    alpha: float = 0.05,
+    rng: int | np.random.Generator | None = 0,
+    n_jobs: int | None = None,
+    key_added: str = "svg",
+    copy: bool = False,
+) -> AnnData | None:
+    """Test whether each gene's mean depends on position, given depth, slide and covariates.
+
+    Each spot is predicted from the other spots: from the gene's own neighbours at every scale, and
+    from the tissue patterns of other genes. A gene is spatial if those predictions agree with what
+    was observed, or if it is raised in one small niche.
+
+    Parameters
+    ----------
+    adata
+        Spots or cells x genes. Counts are best; normalised and log-normalised counts are turned back
+        into counts. Keep all genes in it, since they tell depth and patterns.
+    spatial_key
+        The entry of `obsm` with 2 or 3 coordinates in one unit. Spots with NaN are left out.
+    library_key
+        The column of `obs` that names each spot's slide. Slides are tested apart, then combined.
+    covariates
+        Columns of `obs` or entries of `obsm` that may explain expression, such as cell type.
+    size_factors
+        `"auto"` estimates depth. A column of `obs`, such as cell area, is used in its place.
+        `None` tests the values as they are, so genes that only follow depth count as spatial.
+    layer
+        The layer to test in place of `X`.
+    mask_var
+        The genes to test: a boolean column of `var`, or booleans.
+    mask_obs
+        The spots to use: a boolean column of `obs`, or booleans.
+    correction
+        Benjamini-Hochberg (`"bh"`), Benjamini-Yekutieli (`"by"`) or Storey (`"storey"`).
+    alpha
+        The false discovery rate up to which a gene is marked significant.
+    rng
+        The seed for the search for expression components.
+    n_jobs
+        The number of threads; by default, all cores that the process may use.
+    key_added
+        The prefix of all that is written.
+    copy
+        Whether to write to a copy of `adata` and return it.
+
+    Returns
+    -------
+    The copy if `copy`, and otherwise `None`. With the default key, `var` gains `svg_pval`,
+    `svg_neglog10p`, `svg_qval`, `svg_significant`, `svg_r2` (held-out variance explained), `svg_scale`
+    (in the coordinates' unit), `svg_status` and, with `library_key`, `svg_n_slides`. Results for each
+    slide and scale go to `varm`, and the settings to `uns["svg"]`. Read them with `get.results`.
+
+    Examples
+    --------
+    >>> import foretest as ft
+    >>> adata = ft.datasets.simulated_tissue()
+    >>> ft.tl.spatial_variable_genes(adata)
+    >>> bool(ft.get.results(adata)["significant"].iloc[0])
+    True
+    """
+    require_anndata(adata)
+    check_error_control(correction, alpha)
+    check_key(adata, key_added)
+    names = [covariates] if isinstance(covariates, str) else [] if covariates is None else list(covariates)
+    selection = Selection(
+        spatial_key, library_key, names, size_factors, layer, read_mask(adata, "obs", mask_obs)
+    )
+    wanted = read_mask(adata, "var", mask_var)
+    slides = SlideReader(adata, selection)
+    seed = int(np.random.default_rng(rng).integers(2**63))
+    with threads(n_jobs) as pool, progress("Testing genes", slides.n_spots) as advance:
+        study = scan_study(slides, wanted, seed, pool, advance)
+
+    if copy:
+        adata = writable_copy(adata)
+    write_results(adata, key_added, study, selection, correction, alpha)
+    _warn(study, selection, slides.n_unlocated)
+    _report(adata, key_added, study, selection, alpha)
+    return adata if copy else None
+
+
+def _warn(study: Study, selection: Selection, n_unlocated: int) -> None:
+    if n_unlocated:
+        logger.warning("Left out %d spots with NaN in obsm[%r].", n_unlocated, selection.spatial_key)
+    for label, reason in study.skipped.items():
+        logger.warning("Left out slide %r. %s", label, reason)
+    if selection.size_factors is not None and any(slide.values == "other values" for slide in study.slides):
+        logger.warning(
+            "%s holds neither counts nor normalised counts, so depth is corrected only approximately. "
+            "If you have the counts, pass their layer.",
+            matrix_name(selection.layer),
+        )
+
+
+def _report(adata: AnnData, key: str, study: Study, selection: Selection, alpha: float) -> None:
+    table = read_table(adata, key)
+    depth = {slide.depth for slide in study.slides}
+    logger.info(
+        "Tested %d of %d genes in %s (%s) on %d of %d spots%s; depth: %s; covariates: %s. "
+        "%d are significant at an FDR of %g. Wrote var[%r], varm[%r]%s and uns[%r].",
+        table["pval"].count(),
+        len(table),
+        matrix_name(selection.layer),
+        ", ".join(sorted({slide.values for slide in study.slides})),
+        sum(slide.n_spots for slide in study.slides),
+        adata.n_obs,
+        f" in {len(study.slides)} slides" if selection.library_key else "",
+        depth.pop() if len(depth) == 1 else f"estimated for each slide, see uns[{key!r}]['slides']",
+        ", ".join(selection.covariates) or "none",
+        table["significant"].sum(),
+        alpha,
+        f"{key}_*",
+        f"{key}_*",
+        "" if selection.mask_obs.all() else f", obs['{key}_mask']",
+        key,
+    )
