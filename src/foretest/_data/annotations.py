@@ -91,16 +91,16 @@ def read_covariates(adata: AnnData, keys: Sequence[str], rows: np.ndarray) -> tu
     for key in keys:
         require_key("covariates", key, "obs or adata.obsm", [*adata.obs.columns, *adata.obsm])
         if key not in adata.obs:
-            _require_width(
-                key, sum(part.shape[1] for part in columns) + int(np.prod(adata.obsm[key].shape[1:]))
-            )
-            columns.append(read_numbers("covariates", key, adata.obsm[key], rows).reshape(len(rows), -1))
+            _require_width(key, int(np.prod(adata.obsm[key].shape[1:])))
+            block = read_numbers("covariates", key, adata.obsm[key], rows).reshape(len(rows), -1)
+            # A spot's total bends with the distance from an embedding's centre, and so does every share.
+            columns += [block, np.square(block - block.mean(0)).sum(1, keepdims=True)]
         elif _is_categorical(adata.obs[key].iloc[rows]):
             codes, labels = read_labels(adata, "covariates", key, rows)
             levels = pd.factorize(levels * len(labels) + codes, sort=True)[0]
         else:
             columns.append(curve_basis(read_numbers("covariates", key, adata.obs[key], rows)))
-            _require_width(key, sum(part.shape[1] for part in columns))
+        _require_width(key, sum(part.shape[1] for part in columns))
     return levels, np.column_stack(columns)
 
 

@@ -31,7 +31,7 @@ class SpotPainter:
         if len(values) <= _MOST_DISCS:
             # High values go on top, where they would otherwise be hidden.
             order = np.argsort(values)
-            size = max(1.15 * self._spacing, self._pixel / 3)
+            size = max(1.05 * self._spacing, self._pixel / 3)
             discs = EllipseCollection(
                 size,
                 size,

@@ -12,6 +12,7 @@ import numpy as np
 
 from foretest._threads import Threads
 from foretest.spatial.design import Design
+from foretest.spatial.effect_sizes import variance_explained
 from foretest.spatial.kernel_moments import KernelMoments, bias_weights, kernel_moments
 from foretest.spatial.lanes import LANES, new_block
 from foretest.spatial.pair_sums import Pyramid, pyramid_sums
@@ -24,10 +25,14 @@ from foretest.stats.tails import skewed_log_tail
 class Autocorrelation:
     """Genes x scales."""
 
-    z: np.ndarray
     log_p: np.ndarray
+    moran: np.ndarray
+    """The mean correlation of a spot with the others, under the kernel's weights."""
+    moran_error: np.ndarray
     r2: np.ndarray
     """The share of the residual variance that the other spots predict."""
+    sum_of_squares: np.ndarray
+    """One for each gene."""
 
 
 class AutocorrelationTest:
@@ -48,48 +53,43 @@ class AutocorrelationTest:
 
     def sums(self, residuals: np.ndarray, workspace: np.ndarray) -> np.ndarray:
         """Return blocks x steps x sums x lanes for a stack."""
-        sums = np.zeros((len(residuals), len(self._pyramid.bin_bounds) - 1, 8, LANES))
+        sums = np.zeros((len(residuals), len(self._pyramid.bin_bounds) - 1, 9, LANES))
         pyramid_sums(residuals, self._pyramid, workspace, sums)
         if self._bias.size:
-            sums[:, -len(self._scales) :, 7] = weighted_sums(residuals, self._bias, 0, self._each_scale)
+            sums[:, -len(self._scales) :, 8] = weighted_sums(residuals, self._bias, 0, self._each_scale)
         return sums
 
     def judge(self, sums: np.ndarray) -> Autocorrelation:
         """Finish the test from genes x steps x sums."""
         scales = slice(-len(self._scales), None)
-        products, squares, _, _, total, shifted, twice_shifted, bias = sums[:, scales].transpose(2, 0, 1)
+        products, squares, _, _, total, shifted, twice_shifted, own, bias = sums[:, scales].transpose(2, 0, 1)
         joined = sums[..., 2:4].transpose(2, 0, 1)
         products_within, squares_within = (np.cumsum(joined, axis=2) - joined)[..., scales]
-        all_squares = joined[1].sum(1, keepdims=True)
         total = np.maximum(total, 1e-30)
-        offset, square_offset = shifted / total, twice_shifted / total
+        offset = shifted / total
         if not self._bias.size:
             # With only a mean to fit, `bias_weights` is constant within bins, and already summed.
             bias = total * (1 - 2 * offset * self._spots) / (self._spots - 1)
         statistic = 2 * (products + products_within) - bias
 
-        # (K_ij - offset_i - offset_j)^2, expanded: the part with K_ij, then the part without.
-        variance = 4 * (squares + squares_within * (1 - 4 * offset))
-        variance += 8 * (square_offset + offset**2) * all_squares
-        variance = np.maximum(variance, 1e-30)
-        z = statistic / np.sqrt(variance)
+        # (K - offset_a - offset_b)^2, expanded into the part with K and the part without.
+        between = np.maximum(squares + twice_shifted * total + shifted**2 - 2 * own, 0)
+        within = squares_within * (1 - 4 * offset + 4 * twice_shifted / total)
+        # The last term covers the float32 rounding of `own`, which one outlier can dominate.
+        variance = 4 * (between + np.abs(within) + 1e-6 * own) + 1e-30
         # Noise that is confined to part of the tissue has fewer degrees of freedom.
-        confinement = variance / total**2 / [shared.relative_variance for shared in self._kernels]
-        df = np.maximum([shared.df for shared in self._kernels] / np.maximum(confinement, 1), 1)
-        return Autocorrelation(z, skewed_log_tail(z, df), self._variance_explained(statistic / total))
+        confinement = np.maximum(variance / total**2 / self._shared("relative_variance"), 1)
+        log_p = skewed_log_tail(
+            statistic / np.sqrt(variance), np.maximum(self._shared("df") / confinement**2, 1)
+        )
 
-    def _variance_explained(self, relative_statistic: np.ndarray) -> np.ndarray:
-        """Return the squared correlation of the residuals with their leave-one-out predictions.
+        # Where spots are dense they have more neighbours, so the weight depends on where a gene varies.
+        mass = total * np.maximum(self._spots * offset + (self._shared("mass") - 1) / 2, 0.1)
+        r2 = variance_explained(statistic / mass, self._shared("square_mass") / self._shared("mass") ** 2)
+        return Autocorrelation(log_p, statistic / mass, np.sqrt(variance) / mass, r2, total[:, 0])
 
-        The prediction's variance is its noise plus the covariance among the neighbours that it
-        averages. They lie root 2 widths apart, so that is read between this scale and the next.
-        """
-        mass, square_mass = np.array([(shared.mass, shared.square_mass) for shared in self._kernels]).T
-        moran = np.clip(relative_statistic / mass, 0, 1)
-        wider = np.column_stack([moran[:, 1:], moran[:, -1]])
-        among = np.sqrt(moran * np.maximum(wider, moran / 4))
-        noise = square_mass / mass**2
-        return np.asarray(np.minimum(moran**2 / (noise + (1 - noise) * among), moran))
+    def _shared(self, field: str) -> np.ndarray:
+        return np.array([getattr(moments, field) for moments in self._kernels])
 
 
 def _join(scales: list[Scale], kernels: list[KernelMoments], spots: int) -> Pyramid:

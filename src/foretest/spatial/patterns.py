@@ -40,6 +40,9 @@ class PatternTest:
     reciprocity: float
     """Two spots predict each other, so a gene that shares the components' noise varies this much more."""
     terms: np.ndarray
+    """The pairs of features whose covariances the test needs."""
+    level_moments: np.ndarray
+    """Levels x terms: those covariances, for a unit of typical noise spread over one level."""
 
     @property
     def count(self) -> int:
@@ -50,17 +53,26 @@ class PatternTest:
         """Return blocks x sums x lanes for a stack."""
         return weighted_sums(residuals, self.features, len(self.features), self.terms)
 
-    def judge(self, sums: np.ndarray) -> np.ndarray:
-        """Return genes x `NESTED_SIZES` log p-values from genes x sums."""
+    def judge(self, sums: np.ndarray, level_variance: np.ndarray) -> np.ndarray:
+        """Return genes x `NESTED_SIZES` log p-values from genes x sums.
+
+        `level_variance` splits each gene's sum of squared residuals among the levels, as its null model
+        expects. A gene must pass with both covariances: the observed one allows for uneven noise, but
+        collapses where a sparse gene happens to have no count within a small pattern.
+        """
+        loadings, observed = np.split(sums, [len(self.features)], axis=1)
+        expected = level_variance @ self.level_moments
+        return np.asarray(np.maximum(self._log_p(loadings, observed), self._log_p(loadings, expected)))
+
+    def _log_p(self, loadings: np.ndarray, covariances: np.ndarray) -> np.ndarray:
         k = self.count
-        on_patterns, on_components = sums[:, :k, None], sums[:, k : 2 * k, None]
-        moments = np.zeros((len(sums), 2 * k, k))
-        moments[:, self.terms[:, 0], self.terms[:, 1]] = sums[:, 2 * k :]
+        on_patterns, on_components = loadings[:, :k, None], loadings[:, k:, None]
+        moments = np.zeros((len(loadings), 2 * k, k))
+        moments[:, self.terms[:, 0], self.terms[:, 1]] = covariances
         covariance = moments[:, :k] + np.tril(moments[:, :k], -1).swapaxes(1, 2)
         unit = np.trace(covariance, axis1=1, axis2=2)[:, None, None] / k + 1e-30
-        covariance += self.reciprocity * on_components * on_components.swapaxes(1, 2) + 1e-4 * unit * np.eye(
-            k
-        )
+        covariance += self.reciprocity * on_components * on_components.swapaxes(1, 2)
+        covariance += 1e-4 * unit * np.eye(k)
 
         whiten = np.linalg.inv(np.linalg.cholesky(covariance))
         z = whiten @ on_patterns
@@ -107,6 +119,15 @@ def find_patterns(
     reach = design.noise**2 / mass / len(mass)
     binned = scale.bins.sums(reach)
     reciprocity = binned @ scale.smooth(binned, squared=True) - reach @ reach
-    terms = np.argwhere(np.tri(2 * k, k))
+    terms = np.ascontiguousarray(np.argwhere(np.tri(2 * k, k)))
     features = np.array([*patterns.T, *components.T], np.float32)
-    return PatternTest(features, pointer, float(reciprocity), np.ascontiguousarray(terms))
+    return PatternTest(features, pointer, float(reciprocity), terms, _level_moments(features, terms, design))
+
+
+def _level_moments(features: np.ndarray, terms: np.ndarray, design: Design) -> np.ndarray:
+    by_level = design.members.tocsr()
+    moments = []
+    for spots in np.split(by_level.indices, by_level.indptr[1:-1]):
+        own, noise = features.take(spots, axis=1), design.noise[spots]
+        moments.append(((own * noise) @ own.T)[terms[:, 0], terms[:, 1]] / noise.sum())
+    return np.array(moments, float)

@@ -34,6 +34,18 @@ def score_weights(genes: np.ndarray, design: Design, fit: NullFit) -> np.ndarray
     return np.asarray((mean / (1 + fit.dispersion[genes] * mean))[design.spot_class])
 
 
+def variance_shares(genes: np.ndarray, design: Design, fit: NullFit) -> np.ndarray:
+    """Return genes x levels: the share of the residuals' variance that the null model expects in each."""
+    spots = np.bincount(design.class_level, design.class_spots)
+    mean = (
+        fit.rate[genes]
+        * np.bincount(design.class_level, design.class_spots * design.class_size_factor)
+        / spots
+    )
+    variance = spots * mean / (1 + fit.dispersion[genes, None] * mean)
+    return np.asarray(variance / variance.sum(1, keepdims=True))
+
+
 @kernel
 def _densify(
     starts: np.ndarray, spots: np.ndarray, values: np.ndarray, genes: np.ndarray, stack: np.ndarray

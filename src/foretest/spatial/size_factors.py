@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 from scipy import sparse
 
@@ -11,6 +13,7 @@ from foretest.spatial.scales import Scale
 
 _MOST_REGIONS = 80
 _LEAST_GAIN = 1e-3
+_DOMINANT_SHARE = 0.1
 
 
 def robust_size_factors(
@@ -20,7 +23,7 @@ def robust_size_factors(
 
     A gene that takes many reads in one region lowers every other gene's share there. The tissue is
     cut into regions, and the 0, 1, 2, 4, ... most regional genes are left out of the totals. The
-    choice that makes the typical gene flattest wins.
+    choice that makes the typical gene flattest wins, doubled for safety.
     """
     limit = min(_MOST_REGIONS, len(totals) / 4)
     regions = next((scale.bins for scale in scales if len(scale.bins) <= limit), scales[-1].bins)
@@ -50,11 +53,19 @@ def _distorting_genes(pooled: np.ndarray) -> np.ndarray:
     # A gene that dominates the total follows it closely, however uneven it is beside the others.
     rest_share = np.maximum(1 - gene_totals[seen] / gene_totals.sum(), 1e-9)
     ranked = seen[np.argsort(-unevenness(depth[:, None])[:, 0] / rest_share**2, kind="stable")]
-    sizes = [0, *(2**power for power in range((len(seen) // 2).bit_length()))]
-    removed = np.column_stack([pooled[ranked[:size]].sum(0) for size in sizes])
+    # What is left must still measure depth: half of the genes, and half of the ordinary genes' counts.
+    ordinary = np.cumsum(gene_totals[ranked] * (gene_totals[ranked] < _DOMINANT_SHARE * gene_totals.sum()))
+    most = min(len(seen) // 2, int(np.searchsorted(ordinary, ordinary[-1] / 2, side="right")))
+    sizes = [0, *(2**power for power in range(most.bit_length()))]
+    steps = [pooled[ranked[first:last]].sum(0) for first, last in pairwise([0, *sizes])]
+    removed = np.cumsum(steps, axis=0).T
     candidates = np.maximum(depth[:, None] - removed, 1e-6 * depth[:, None])
     misfit = np.log(unevenness(candidates) + len(depth)).mean(0)
-    return ranked[: sizes[int(np.argmax(misfit <= misfit.min() + _LEAST_GAIN))]]
+    best = int(misfit.argmin())
+    if misfit[0] - misfit[best] < _LEAST_GAIN:
+        return ranked[:0]
+    # One step further: the pattern test sees a remnant that is too small to show here.
+    return ranked[: sizes[min(best + 1, len(sizes) - 1)]]
 
 
 @kernel

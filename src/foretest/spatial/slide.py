@@ -61,6 +61,11 @@ class Slide:
         """Whether `values` are counts."""
         return self.kind != "other values"
 
+    @property
+    def widths(self) -> np.ndarray:
+        """The kernels' standard deviations, in the units of the coordinates."""
+        return self.geometry.spacing * np.array([scale.width for scale in self.scales])
+
     def to_residuals(self, stack: np.ndarray, genes: np.ndarray) -> None:
         """Take all that the null model explains out of a stack of values, in place."""
         to_residuals(stack, genes, self.design, self.fit)
