@@ -15,6 +15,7 @@ from scipy import sparse
 from foretest.spatial.design import curve_basis
 
 MOST_NUMERIC_COVARIATES = 200
+MOST_LEVELS = 2000
 _MOST_CODES = 100
 _SPOTS_PER_CODE = 10
 
@@ -50,8 +51,8 @@ def read_mask(adata: AnnData, axis: str, mask: str | ArrayLike | None) -> np.nda
     values = np.array(mask)
     if values.dtype != bool or values.shape != (len(table),):
         raise ValueError(
-            f"{argument} must be a boolean column of adata.{axis}, or {len(table)} booleans with none missing; "
-            f"it has shape {values.shape} and type {values.dtype}. Pass a comparison, such as adata.{axis}[...] == ..."
+            f"{argument} has shape {values.shape} and type {values.dtype}. Pass a boolean column of "
+            f"adata.{axis}, or {len(table)} booleans with none missing."
         )
     if not values.any():
         raise ValueError(f"{argument} selects nothing. Check the condition that made it.")
@@ -98,6 +99,7 @@ def read_covariates(adata: AnnData, keys: Sequence[str], rows: np.ndarray) -> tu
         elif _is_categorical(adata.obs[key].iloc[rows]):
             codes, labels = read_labels(adata, "covariates", key, rows)
             levels = pd.factorize(levels * len(labels) + codes, sort=True)[0]
+            require_few_labels("covariates", key, levels.max() + 1, MOST_LEVELS)
         else:
             columns.append(curve_basis(read_numbers("covariates", key, adata.obs[key], rows)))
         _require_width(key, sum(part.shape[1] for part in columns))
@@ -108,17 +110,25 @@ def _is_categorical(column: pd.Series) -> bool:
     """Count cluster numbers as labels: a curve through them would leave the clusters in."""
     if not pd.api.types.is_numeric_dtype(column) or pd.api.types.is_bool_dtype(column):
         return True
-    distinct = column.dropna().unique()
-    return bool(
-        len(distinct) <= min(_MOST_CODES, len(column) / _SPOTS_PER_CODE) and np.isfinite(distinct).all()
-    )
+    distinct = np.asarray(column.dropna().unique(), float)
+    are_few = len(distinct) <= min(_MOST_CODES, len(column) / _SPOTS_PER_CODE)
+    return bool(are_few and np.isfinite(distinct).all() and (distinct == distinct.round()).all())
+
+
+def require_few_labels(argument: str, key: str, count: int, limit: int) -> None:
+    """Refuse what is more likely an identifier than a grouping, before it costs memory."""
+    if count > limit:
+        raise ValueError(
+            f"{argument}={key!r} splits the spots into {count} groups, and the limit is {limit}. "
+            "Pass a coarser grouping."
+        )
 
 
 def _require_width(key: str, width: int) -> None:
     if width > MOST_NUMERIC_COVARIATES:
         raise ValueError(
             f"covariates={key!r} brings the numeric covariates to {width} columns, and the limit is "
-            f"{MOST_NUMERIC_COVARIATES}. Pass their leading principal components, or labels as one obs column."
+            f"{MOST_NUMERIC_COVARIATES}. Pass their leading components, or labels as one obs column."
         )
 
 

@@ -8,9 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from anndata import AnnData
 
-from foretest._data.annotations import as_floats, read_covariates, read_labels, read_numbers, require_key
+from foretest._data.annotations import (
+    as_floats,
+    read_covariates,
+    read_labels,
+    read_numbers,
+    require_few_labels,
+    require_key,
+)
 from foretest._data.matrix import clean_rows, read_matrix
 from foretest.spatial.slide import SlideData
+
+MOST_SLIDES = 2000
 
 WHOLE_OBJECT = "all"
 """The label of the one slide that there is without a `library_key`."""
@@ -58,6 +67,7 @@ class SlideReader:
         self._members = {WHOLE_OBJECT: np.arange(len(rows))}
         if selection.library_key is not None:
             codes, labels = read_labels(adata, "library_key", selection.library_key, rows)
+            require_few_labels("library_key", selection.library_key, len(labels), MOST_SLIDES)
             groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
             self._members = dict(zip(labels, groups, strict=True))
         self._matrix = read_matrix(adata, selection.layer)
@@ -110,7 +120,7 @@ def _read_coordinates(adata: AnnData, key: str) -> np.ndarray:
     coordinates = as_floats("spatial_key", key, adata.obsm[key])
     if coordinates.shape[1:] not in ((2,), (3,)):
         raise ValueError(
-            f"spatial_key={key!r} has shape {coordinates.shape}. Pass an entry with 2 or 3 columns: x, y and maybe z."
+            f"spatial_key={key!r} has shape {coordinates.shape}. Pass an entry with 2 or 3 columns."
         )
     if np.isinf(coordinates).any():
         raise ValueError(

@@ -51,7 +51,8 @@ class SpotPainter:
                 )
             right, bottom = self._low + self._pixel * np.array(self._shape[::-1])
             extent = self._low[0], right, bottom, self._low[1]
-            ax.imshow(means.reshape(self._shape), cmap=colours.cmap, norm=colours.norm, extent=extent)
+            image = ax.imshow(means.reshape(self._shape), extent=extent)
+            image.set(cmap=colours.cmap, norm=colours.norm)
         low, high = self._low - self._pixel, self._high + self._pixel
         ax.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]), aspect="equal")
         ax.set_axis_off()

@@ -53,16 +53,17 @@ class AutocorrelationTest:
 
     def sums(self, residuals: np.ndarray, workspace: np.ndarray) -> np.ndarray:
         """Return blocks x steps x sums x lanes for a stack."""
-        sums = np.zeros((len(residuals), len(self._pyramid.bin_bounds) - 1, 9, LANES))
+        sums = np.zeros((len(residuals), len(self._pyramid.bin_bounds) - 1, 11, LANES))
         pyramid_sums(residuals, self._pyramid, workspace, sums)
         if self._bias.size:
-            sums[:, -len(self._scales) :, 8] = weighted_sums(residuals, self._bias, 0, self._each_scale)
+            sums[:, -len(self._scales) :, -1] = weighted_sums(residuals, self._bias, 0, self._each_scale)
         return sums
 
     def judge(self, sums: np.ndarray) -> Autocorrelation:
         """Finish the test from genes x steps x sums."""
         scales = slice(-len(self._scales), None)
-        products, squares, _, _, total, shifted, twice_shifted, own, bias = sums[:, scales].transpose(2, 0, 1)
+        by_sum = sums[:, scales].transpose(2, 0, 1)
+        products, squares, _, _, total, shifted, twice_shifted, own, own_shifted, own_twice, bias = by_sum
         joined = sums[..., 2:4].transpose(2, 0, 1)
         products_within, squares_within = (np.cumsum(joined, axis=2) - joined)[..., scales]
         total = np.maximum(total, 1e-30)
@@ -73,10 +74,11 @@ class AutocorrelationTest:
         statistic = 2 * (products + products_within) - bias
 
         # (K - offset_a - offset_b)^2, expanded into the part with K and the part without.
-        between = np.maximum(squares + twice_shifted * total + shifted**2 - 2 * own, 0)
-        within = squares_within * (1 - 4 * offset + 4 * twice_shifted / total)
-        # The last term covers the float32 rounding of `own`, which one outlier can dominate.
-        variance = 4 * (between + np.abs(within) + 1e-6 * own) + 1e-30
+        between = np.maximum(squares + twice_shifted * total + shifted**2 - 2 * own_twice, 0)
+        # Pairs within bins are summed without their offsets, so they take the mean weight of the bins.
+        within = squares_within * (1 - 4 * (own_shifted - own_twice) / (own + 1e-30))
+        # The last term covers the float32 rounding of `own_twice`, which one outlier can dominate.
+        variance = 4 * (between + np.abs(within) + 1e-6 * own_twice) + 1e-30
         # Noise that is confined to part of the tissue has fewer degrees of freedom.
         confinement = np.maximum(variance / total**2 / self._shared("relative_variance"), 1)
         log_p = skewed_log_tail(

@@ -13,7 +13,7 @@ FINEST_WIDTH = 0.8
 _CELLS_PER_AXIS = 2**20
 _NEIGHBOUR = 4
 _PROBES = 1000
-_SLAB_SPOTS = 30_000
+_SLAB_SPOTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,10 @@ def grid_cells(positions: np.ndarray, side: float) -> np.ndarray:
 def arrange(coordinates: np.ndarray) -> Geometry:
     """Build the frame from spots x 2 or 3 finite coordinates, not all equal."""
     aligned = _along_principal_axes(coordinates)
-    spacing = _spacing(aligned)
+    along = np.sort(aligned[-1])
+    spacing = _spacing(aligned, along)
     aligned /= spacing
-    low, middle, high = np.quantile(aligned[-1], [0.02, 0.5, 0.98])
+    low, middle, high = _quantiles(along, [0.02, 0.5, 0.98]) / spacing
     # Keeps the keys of a stray, far-away spot within 64 bits.
     reach = _CELLS_PER_AXIS * FINEST_WIDTH / 4
     aligned[-1] -= middle
@@ -76,14 +77,21 @@ def _along_principal_axes(coordinates: np.ndarray) -> np.ndarray:
     spread = squares.sum(1)
     leans_back = np.einsum("ij,ij->i", squares, aligned) < -1e-7 * spread**1.5 / np.sqrt(len(coordinates))
     aligned[leans_back] *= -1
-    return aligned[spread > 1e-13 * spread.max()]
+    # Beside the bulk of the spots and not their spread, which one stray spot can make as large as it likes.
+    sample = np.unique(aligned[-1, :: 1 + len(coordinates) // _PROBES])
+    bulk = np.ptp(_quantiles(sample, [0.1, 0.9])) or np.ptp(aligned[-1])
+    return aligned[np.sqrt(spread / len(coordinates)) > 1e-6 * bulk]
 
 
-def _spacing(aligned: np.ndarray) -> float:
+def _quantiles(ascending: np.ndarray, shares: list[float]) -> np.ndarray:
+    return ascending[np.rint(np.multiply(shares, len(ascending) - 1)).astype(int)]
+
+
+def _spacing(aligned: np.ndarray, along: np.ndarray) -> float:
     """Measure it in a slab across the middle, chosen by position so that row order does not matter."""
     longest = aligned[-1]
     half = min(_SLAB_SPOTS / len(longest), 1) / 2
-    low, high = np.quantile(longest, [0.5 - half, 0.5 + half])
+    low, high = _quantiles(along, [0.5 - half, 0.5 + half])
     points = aligned[:, (longest >= low) & (longest <= high)].T
     probes = points[np.argsort(points[:, -1])[:: max(1, len(points) // _PROBES)]]
     distance = _neighbour_distance(points, probes)

@@ -20,7 +20,7 @@ class HeldOutFit:
         self._reciprocal_mass = (1 / (mass + 0.1)).astype(np.float32)
 
     def r2(self, residuals: np.ndarray) -> np.ndarray:
-        """Return blocks x lanes: the squared correlation of a stack with its predictions, or 0 if negative."""
+        """Return blocks x lanes: the squared correlation with the predictions, or 0 if negative."""
         bins, pairs = self._scale.bins, self._scale.pairs
         graph = bins.of_spot, pairs.row, pairs.col, pairs.data, self._reciprocal_mass
         sums = _prediction_sums(residuals, *graph, new_block(len(bins)), new_block(len(bins)))

@@ -56,7 +56,7 @@ def kernel_moments(scale: Scale, design: Design) -> KernelMoments:
         spots * (local - own_share).sum(),
     )
     df = min(second**2 / max(fourth, 1e-300), 1e9)
-    weights = _square_weights(*scale.pairs.coords, scale.pairs.data, offset)
+    weights = _square_weights(scale.pairs.row, scale.pairs.col, scale.pairs.data, offset)
     return KernelMoments(offset, weights, mass, max(square_mass, 1e-18), 2 * second, df)
 
 

@@ -16,6 +16,7 @@ from foretest.spatial.null_model import NullFit
 from foretest.spatial.scales import Scale
 
 _WINDOW_SPOTS = 32
+_MOST_WINDOWS = 5000
 
 
 class NicheTest:
@@ -28,9 +29,10 @@ class NicheTest:
         inside = pairs.data > np.exp(-0.5 * (radius / scale.width) ** 2)
         a, b, own = pairs.row[inside], pairs.col[inside], np.arange(len(scale.bins), dtype=np.int32)
         windows, members = np.r_[a, own, b], np.r_[b, own, a]
-        # Neighbouring windows overlap so much that every second one will do.
-        kept = windows % 2 == 0
-        self._windows = sparse.csr_array((kept[kept], (windows[kept] // 2, members[kept])))
+        # Neighbouring windows overlap so much that on a large slide every second one will do.
+        shift = int(len(own) > _MOST_WINDOWS)
+        kept = windows & shift == 0
+        self._windows = sparse.csr_array((kept[kept], (windows[kept] >> shift, members[kept])))
         self._bins, self._design, self._fit = scale.bins, design, fit
 
     def workspace(self) -> tuple[np.ndarray, np.ndarray]:

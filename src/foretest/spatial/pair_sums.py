@@ -32,7 +32,7 @@ class Pyramid(NamedTuple):
 
 @kernel
 def pyramid_sums(stack: np.ndarray, pyramid: Pyramid, workspace: np.ndarray, totals: np.ndarray) -> None:
-    """Fill blocks x steps x sums x lanes: two sums from `_between_bins`, then six from `_pool`."""
+    """Fill blocks x steps x sums x lanes: two sums from `_between_bins`, then eight from `_pool`."""
     bounds = pyramid.bin_bounds
     for b in range(len(stack)):
         moments = stack[b]
@@ -95,11 +95,11 @@ def _pool(
 ) -> None:
     """Pool moments into the next bins, overwriting `pooled`.
 
-    Six rows of `totals` gain the sums of `r_i r_j` and `r_i^2 r_j^2` over the pairs that now first
-    share a bin, the sums of `r^2` times 1, `offset` and its square, and the sum of `(offset r^2)^2`.
+    Eight rows of `totals` gain the sums of `r_i r_j` and `r_i^2 r_j^2` over the pairs that now first
+    share a bin; each bin's sum of `r^2` times 1, `offset` and its square; and the same for that sum squared.
     """
     for first in range(0, len(parent), _TILE):
-        products = squares = plain = shifted = twice_shifted = own = splat(0)
+        products = squares = plain = shifted = twice_shifted = own = own_shifted = own_twice = splat(0)
         for child in range(np.uintp(first), np.uintp(min(first + _TILE, len(parent)))):
             if are_spots:
                 value = load(moments, child)
@@ -113,9 +113,13 @@ def _pool(
             store(pooled, 2 * a + 1, squares_so_far + square)
             products += values_so_far * value
             squares += squares_so_far * square
+            part = offset[child] * square
             plain += square
-            shifted += offset[child] * square
-            twice_shifted += offset[child] * (offset[child] * square)
-            own += (offset[child] * square) * (offset[child] * square)
-        for row, total in enumerate((products, squares, plain, shifted, twice_shifted, own)):
+            shifted += part
+            twice_shifted += offset[child] * part
+            own += square * square
+            own_shifted += part * square
+            own_twice += part * part
+        sums = products, squares, plain, shifted, twice_shifted, own, own_shifted, own_twice
+        for row, total in enumerate(sums):
             accumulate(totals, 2 + row, total)

@@ -13,7 +13,7 @@ import numpy as np
 
 from foretest.spatial.autocorrelation import AutocorrelationTest
 from foretest.spatial.design import Design
-from foretest.spatial.lanes import as_block, by_lane, new_block
+from foretest.spatial.lanes import by_lane
 from foretest.spatial.products import weighted_sums
 from foretest.spatial.scales import Scale
 from foretest.stats.tails import chi2_log_tail
@@ -25,7 +25,7 @@ _GATE = np.log(1e-5)
 """A component is a pattern only beyond doubt: a chance one would mislead all its genes at once."""
 _LEAST_STRENGTH = 0.01
 """A pattern this much weaker than the first costs more degrees of freedom than it finds."""
-_TRUST = 0.7
+_TRUST = 0.6
 """The shift of the test, for each standard deviation of the loading that points it."""
 
 
@@ -86,11 +86,14 @@ class PatternTest:
 
 
 def find_patterns(
-    components: np.ndarray, scales: list[Scale], design: Design, autocorrelation: AutocorrelationTest
+    block: np.ndarray, scales: list[Scale], design: Design, autocorrelation: AutocorrelationTest
 ) -> PatternTest | None:
-    """Keep the components that are spatial, and smooth them at the scale that predicts them best."""
+    """Keep the components that are spatial, and smooth them at the scale that predicts them best.
+
+    `block` holds the components, and is overwritten.
+    """
     noise = design.noise[:, None]
-    block = np.multiply(components, noise, out=new_block(len(noise)))
+    block *= noise
     variances = np.diag(block.T @ block) / len(block)
     block *= 1 / np.sqrt(variances + np.float32(1e-20))
     spatial = autocorrelation.judge(by_lane(autocorrelation.sums(block[None], autocorrelation.workspace())))
@@ -101,14 +104,14 @@ def find_patterns(
         return None
     scale = scales[int(spatial.r2[chosen].sum(0).argmax())]
 
-    components = components.take(chosen, axis=1)
-    mass = scale.neighbour_sums(design.noise.astype(float)) + 0.5
-    block = as_block(scale.neighbour_sums(components * noise) / mass[:, None].astype(np.float32))
+    weighted = block.take(chosen, axis=1)
+    mass = scale.neighbour_sums(noise) + np.float32(0.5)
+    block[:, :k] = scale.neighbour_sums(weighted) / mass
     design.remove(block)
     patterns = block[:, :k].astype(float)
     covariance = patterns.T @ (noise * patterns)
     mixing = np.linalg.inv(np.linalg.cholesky(covariance + 1e-9 * np.diag(np.diag(covariance)))).T
-    patterns, components = patterns @ mixing, components @ mixing
+    patterns, components = patterns @ mixing, (weighted / noise) @ mixing
 
     predicted = components.T @ (noise * patterns)
     aligned = np.linalg.pinv(predicted)
@@ -116,7 +119,7 @@ def find_patterns(
     variances, directions = np.linalg.eigh(spread)
     pointer = (directions * _TRUST / np.sqrt(np.maximum(variances, _TRUST**2))) @ directions.T @ aligned
 
-    reach = design.noise**2 / mass / len(mass)
+    reach = design.noise**2 / mass[:, 0].astype(float) / len(mass)
     binned = scale.bins.sums(reach)
     reciprocity = binned @ scale.smooth(binned, squared=True) - reach @ reach
     terms = np.ascontiguousarray(np.argwhere(np.tri(2 * k, k)))

@@ -18,7 +18,7 @@ from foretest.spatial.lanes import kernel
 REACH = 2.2
 """Where a kernel is cut off, in widths."""
 
-_MOST_FINE_BINS = {1: 4000, 2: 1000, 3: 200}
+_MOST_FINE_BINS = {1: 4000, 2: 2500, 3: 200}
 """Bins are half a width across while there are at most about this many, and otherwise a whole width."""
 
 _MOST_CROWDING = 8
@@ -132,7 +132,8 @@ def _connect(width: float, bins: Bins) -> Scale:
             break
         capacity = found + 1
     weights = np.exp(np.float32(-0.5) * squares[:found])
-    return Scale(width, bins, sparse.coo_array((weights, (rows[:found], columns[:found])), (len(bins),) * 2))
+    pairs = rows[:found].copy(), columns[:found].copy()
+    return Scale(width, bins, sparse.coo_array((weights, pairs), (len(bins),) * 2))
 
 
 @kernel

@@ -72,7 +72,9 @@ def scan_slide(
         combined[tested] = adaptive_combination(log_p[np.ix_(tested, made)], np.arange(len(tested)) % 2 == 0)
     is_notable = (log_p[:, :scales].min(1) < _NOTABLE_LOG_P) | (estimated_r2.max(1) > _NOTABLE_R2)
     r2 = _held_out_r2(slide, scanner, estimated_r2, is_notable, threads)
-    reasons = [~wanted, fit.detected == 0, fit.detected < MIN_DETECTED, fit.is_constant]
+    # Values other than counts were shifted to start at 0, so a constant gene has none left.
+    is_empty, is_rare = fit.detected == 0, (fit.detected > 0) & (fit.detected < MIN_DETECTED)
+    reasons = [~wanted, is_empty & slide.is_counts, is_rare, fit.is_constant]
     status = np.select(reasons, range(len(STATUSES) - 1, 0, -1), 0)
     return SlideResult(status, combined, r2, length_scale, log_p[:, :scales], slide.widths)
 

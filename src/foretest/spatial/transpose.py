@@ -69,8 +69,8 @@ def _place(
         # Both comparisons are always false.
         for i in range(len(entries) if len(data) else 0):
             for line in range(4):
-                entry = min(np.intp(entries[i]) + 16 * line, len(data) - 1)
-                totals[tile + i] += (data[entry] == 0) + (genes[entry] < 0)
+                ahead = min(int(np.intp(entries[i])) + 16 * line, len(data) - 1)
+                totals[tile + i] += (data[ahead] == 0) + (genes[ahead] < 0)
         for limit in range(_TILE_GENES, len(cursors) + _TILE_GENES, _TILE_GENES):
             for i in range(len(entries)):
                 entry, total = entries[i], 0.0

@@ -33,7 +33,9 @@ def as_counts(matrix: sparse.csr_array, *, undo_normalisation: bool) -> tuple[sp
     # A few fractions among counts, such as one stain or an ambient correction, leave them counts.
     if np.mean(sample.data == np.rint(sample.data)) > 0.5:
         return matrix.astype(np.float32, copy=False), "counts"
-    for kind, inverse in _INVERSES if undo_normalisation else ():
+    # Normalising keeps zeros. Without any, the values were shifted, and multiples would mislead.
+    has_zeros = matrix.nnz < matrix.shape[0] * matrix.shape[1]
+    for kind, inverse in _INVERSES if undo_normalisation and has_zeros else ():
         if kind == "log-normalised counts" and matrix.data.max() > _LARGEST_LOG:
             break
         multiples = _in_units_of_smallest(sample, inverse).data

@@ -8,8 +8,8 @@ from foretest.stats.tails import chi2_log_tail
 
 # A p-value of 1 has a Cauchy score of minus infinity, which would cancel any evidence.
 _LARGEST_P = 0.99
-_WEIGHT_FLOOR = 0.1
-_SIGNAL_SHAPE = 0.3
+_WEIGHT_FLOOR = 0.05
+_SIGNAL_SHAPE = 0.25
 _MOST_ROWS = 2000
 
 

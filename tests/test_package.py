@@ -1,0 +1,37 @@
+import inspect
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import foretest as ft
+
+ROOT = Path(__file__).parents[1]
+PUBLIC = [getattr(module, name) for module in (ft.tl, ft.pl, ft.get, ft.datasets) for name in module.__all__]
+
+
+@pytest.mark.parametrize("function", PUBLIC, ids=lambda function: function.__name__)
+def test_options_are_keyword_only(function):
+    parameters = inspect.signature(function).parameters.values()
+    assert {p.name for p in parameters if p.kind is not p.KEYWORD_ONLY} <= {"adata", "key", "genes"}
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import sys, foretest; print({'numba', 'matplotlib', 'anndata'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_readme_example_runs():
+    scope = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], scope)
+    assert scope["adata"].var["svg_significant"].any()
+
+
+def test_the_tutorial_runs():
+    cells = json.loads((ROOT / "tutorials" / "spatial_genes.ipynb").read_text("utf-8"))["cells"]
+    scope = {}
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), scope)
+    assert scope["adata"].var["svg_significant"].any()
