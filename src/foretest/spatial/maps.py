@@ -9,6 +9,9 @@ from foretest.spatial.residuals import fill_values, score_gain
 from foretest.spatial.scales import Scale
 from foretest.spatial.slide import Slide, SlideData
 
+_LEAST_SIZE_FACTOR = 0.1
+"""One count in a nearly empty spot must not outshine the tissue."""
+
 
 def expression_map(data: SlideData, slide: Slide, gene: int) -> tuple[np.ndarray, np.ndarray]:
     """Return observed and fitted values at `slide.rows`: counts at the mean depth, or the input's units."""
@@ -26,7 +29,7 @@ def expression_map(data: SlideData, slide: Slide, gene: int) -> tuple[np.ndarray
         null_rate = (counts - residuals / weight) / size_factor
         fitted = null_rate + rate * _fold_change(slide.scales, residuals, weight * rate * size_factor)
     if slide.is_counts:
-        return counts / size_factor, np.maximum(fitted, 0)
+        return counts / np.maximum(size_factor, _LEAST_SIZE_FACTOR), np.maximum(fitted, 0)
     observed = data.values[:, [gene]].toarray().ravel()[slide.rows]
     return observed, observed.min() + fitted * np.ptp(observed) / max(counts.max(), 1e-30)
 

@@ -56,7 +56,7 @@ def _distorting_genes(pooled: np.ndarray) -> np.ndarray:
     # What is left must still measure depth: half of the genes, and half of the ordinary genes' counts.
     ordinary = np.cumsum(gene_totals[ranked] * (gene_totals[ranked] < _DOMINANT_SHARE * gene_totals.sum()))
     most = min(len(seen) // 2, int(np.searchsorted(ordinary, ordinary[-1] / 2, side="right")))
-    sizes = [0, *(2**power for power in range(most.bit_length()))]
+    sizes = sorted({0, most, *(2**power for power in range(most.bit_length()))})
     steps = [pooled[ranked[first:last]].sum(0) for first, last in pairwise([0, *sizes])]
     removed = np.cumsum(steps, axis=0).T
     candidates = np.maximum(depth[:, None] - removed, 1e-6 * depth[:, None])
