@@ -108,6 +108,14 @@ def noisy_corner():
     return tissue(xy, dispersion=np.where(xy.sum(1, keepdims=True) < 0.5, 3.0, 0.1), spatial=100), {}
 
 
+def small_pattern():
+    xy, fold = square(), np.ones((2000, 1000))
+    fold[np.linalg.norm(xy - 0.3, axis=1) < 0.1, :50] = 8
+    adata = tissue(xy, rates=(0.01, 2), fold=fold)
+    adata.var["is_null"] = np.arange(1000) >= 50
+    return adata, {}
+
+
 def many_slides():
     slide = np.arange(10_000) % 100
     adata = tissue(square(10_000), rates=(1, 20), fold=rng.lognormal(0, 0.5, (100, 1000))[slide], slide=slide)
@@ -135,12 +143,13 @@ CASES = {
     "50,000 cells, sparse": lambda: (tissue(square(50_000), rates=(0.001, 0.3)), {}),
     "noisy corner": noisy_corner,
     "cell states beside patterns": states_beside_patterns,
+    "sparse genes beside a small pattern": small_pattern,
     "markers of one cell type": exclusive_markers,
     "markers of 100 cell types": lambda: exclusive_markers(100),
     "two categorical covariates": two_factors,
     "proportions as covariates": lambda: numeric_covariates(True),
     "embedding as covariate": lambda: numeric_covariates(False),
-    "100 slides": many_slides,
+    "100 slides of 100 spots": many_slides,
     "scaled values, 1,000 genes": lambda: scaled(1000),
     "scaled values, 100 genes": lambda: scaled(100),
 }

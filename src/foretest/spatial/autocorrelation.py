@@ -103,7 +103,7 @@ def _join(scales: list[Scale], kernels: list[KernelMoments], spots: int) -> Pyra
         counts, offsets = [0, *counts], [np.zeros(spots, np.float32), *offsets]
     return Pyramid(
         np.cumsum([0, *counts]),
-        np.concatenate([pair.row for pair in pairs]),
+        np.concatenate([pair.row[::2] for pair in pairs]),
         np.concatenate([pair.col for pair in pairs]),
         np.concatenate([pair.data for pair in pairs]),
         np.concatenate([shared.square_weights for shared in kernels]),

@@ -10,7 +10,7 @@ from scipy import sparse
 from foretest.spatial.lanes import LANES, accumulate, kernel, load, store
 
 _DEPTH_STEP = 0.02
-_TYPICAL_SATURATION = 0.2
+_TYPICAL_SATURATION = 0.5
 _KNOTS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 

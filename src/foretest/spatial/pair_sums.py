@@ -20,6 +20,7 @@ class Pyramid(NamedTuple):
 
     pair_bounds: np.ndarray
     rows: np.ndarray
+    """One for every two pairs, which share it."""
     columns: np.ndarray
     weights: np.ndarray
     square_weights: np.ndarray
@@ -39,11 +40,10 @@ def pyramid_sums(stack: np.ndarray, pyramid: Pyramid, workspace: np.ndarray, tot
         for step in range(len(bounds) - 1):
             pairs = slice(pyramid.pair_bounds[step], pyramid.pair_bounds[step + 1])
             bins = slice(bounds[step], bounds[step + 1])
+            rows = pyramid.rows[pairs.start // 2 : pairs.stop // 2]
             weights, square_weights = pyramid.weights[pairs], pyramid.square_weights[pairs]
             sums, pooled = totals[b, step], workspace[2 * (bounds[step + 1] - bounds[1]) :]
-            _between_bins(
-                moments, step == 0, pyramid.rows[pairs], pyramid.columns[pairs], weights, square_weights, sums
-            )
+            _between_bins(moments, step == 0, rows, pyramid.columns[pairs], weights, square_weights, sums)
             _pool(
                 moments,
                 step == 0,
@@ -67,18 +67,20 @@ def _between_bins(
     totals: np.ndarray,
 ) -> None:
     """Add the weighted sums of `r_i r_j` and `r_i^2 r_j^2` over the listed pairs to two rows of `totals`."""
-    for first in range(0, len(weights), _TILE):
+    for first in range(0, len(rows), _TILE):
         products = squares = splat(0)
-        for pair in range(np.uintp(first), np.uintp(min(first + _TILE, len(weights)))):
-            a, b = rows[pair], columns[pair]
+        for couple in range(np.uintp(first), np.uintp(min(first + _TILE, len(rows)))):
+            a, one = rows[couple], couple + couple
+            two = one + np.uintp(1)
+            b, c = columns[one], columns[two]
             if are_spots:
-                product = load(moments, a) * load(moments, b)
-                square = product * product
+                r_a, r_b, r_c = load(moments, a), load(moments, b), load(moments, c)
+                v_a, v_b, v_c = r_a * r_a, r_b * r_b, r_c * r_c
             else:
-                product = load(moments, 2 * a) * load(moments, 2 * b)
-                square = load(moments, 2 * a + 1) * load(moments, 2 * b + 1)
-            products += weights[pair] * product
-            squares += square_weights[pair] * square
+                r_a, r_b, r_c = load(moments, 2 * a), load(moments, 2 * b), load(moments, 2 * c)
+                v_a, v_b, v_c = load(moments, 2 * a + 1), load(moments, 2 * b + 1), load(moments, 2 * c + 1)
+            products += r_a * (weights[one] * r_b + weights[two] * r_c)
+            squares += v_a * (square_weights[one] * v_b + square_weights[two] * v_c)
         accumulate(totals, 0, products)
         accumulate(totals, 1, squares)
 

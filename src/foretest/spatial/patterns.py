@@ -105,7 +105,7 @@ def find_patterns(
     scale = scales[int(spatial.r2[chosen].sum(0).argmax())]
 
     weighted = block.take(chosen, axis=1)
-    mass = scale.neighbour_sums(noise) + np.float32(0.5)
+    mass = scale.neighbour_sums(noise) + np.float32(2)
     block[:, :k] = scale.neighbour_sums(weighted) / mass
     design.remove(block)
     patterns = block[:, :k].astype(float)

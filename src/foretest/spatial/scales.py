@@ -64,7 +64,7 @@ class Scale:
     """Its standard deviation, in spot spacings."""
     bins: Bins
     pairs: sparse.coo_array
-    """The kernel below its diagonal, row by row."""
+    """The kernel below its diagonal, row by row. A zero pads each row to an even length."""
 
     def smooth(self, by_bin: np.ndarray, *, squared: bool = False) -> np.ndarray:
         """Multiply by the bins x bins kernel, or by the squares of its entries."""
@@ -164,6 +164,9 @@ def _close_pairs(
                 slot = np.uintp(min(found, len(rows) - 1))
                 rows[slot], columns[slot], squares[slot] = a, b, square
                 found += square < REACH**2
+        slot = np.uintp(min(found, len(rows) - 1))
+        rows[slot], columns[slot], squares[slot] = a, a, np.inf
+        found += found % 2
     return found
 
 

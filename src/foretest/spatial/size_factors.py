@@ -36,7 +36,11 @@ def robust_size_factors(
     if not len(left_out):
         return totals, left_out
     # The trace of the full total keeps a spot that holds nothing else above zero.
-    rest = np.maximum(totals - counts[:, left_out] @ np.ones(len(left_out)), 0)
+    parts = threads.map(
+        lambda genes: _spot_totals(counts.indptr, counts.indices, counts.data, genes, len(totals)),
+        np.array_split(left_out, 2),
+    )
+    rest = np.maximum(totals - sum(parts), 0)
     return rest + 1e-3 * totals * rest.sum() / totals.sum(), left_out
 
 
@@ -66,6 +70,17 @@ def _distorting_genes(pooled: np.ndarray) -> np.ndarray:
         return ranked[:0]
     # One step further: the pattern test sees a remnant that is too small to show here.
     return ranked[: sizes[min(best + 1, len(sizes) - 1)]]
+
+
+@kernel
+def _spot_totals(
+    starts: np.ndarray, spots: np.ndarray, values: np.ndarray, genes: np.ndarray, n_spots: int
+) -> np.ndarray:
+    totals = np.zeros(n_spots)
+    for gene in genes:
+        for entry in range(np.uintp(starts[gene]), np.uintp(starts[gene + 1])):
+            totals[np.uint32(spots[entry])] += values[entry]
+    return totals
 
 
 @kernel

@@ -97,7 +97,7 @@ def _depth_handling(data: SlideData, slide: Slide) -> str:
     if not slide.is_counts:
         return "a curve in the genes detected, if that varies"
     regional = len(slide.left_out_of_depth)
-    return "total counts" + (f" without {regional} regional genes" if regional else "")
+    return "total counts" + (f" without the {regional} most regional genes" if regional else "")
 
 
 def _weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
