@@ -25,6 +25,8 @@ _GATE = np.log(1e-5)
 """A component is a pattern only beyond doubt: a chance one would mislead all its genes at once."""
 _LEAST_STRENGTH = 0.01
 """A pattern this much weaker than the first costs more degrees of freedom than it finds."""
+_NEARLY_BEST = 0.7
+"""The narrowest kernel that predicts this nearly as well as the best is used: it keeps edges sharp."""
 _TRUST = 0.6
 """The shift of the test, for each standard deviation of the loading that points it."""
 
@@ -88,7 +90,7 @@ class PatternTest:
 def find_patterns(
     block: np.ndarray, scales: list[Scale], design: Design, autocorrelation: AutocorrelationTest
 ) -> PatternTest | None:
-    """Keep the components that are spatial, and smooth them at the scale that predicts them best.
+    """Keep the components that are spatial, and smooth them over neighbours.
 
     `block` holds the components, and is overwritten.
     """
@@ -102,7 +104,8 @@ def find_patterns(
     chosen = chosen[strength[chosen] > _LEAST_STRENGTH * strength.max()]
     if not (k := len(chosen)):
         return None
-    scale = scales[int(spatial.r2[chosen].sum(0).argmax())]
+    explained = spatial.r2[chosen].sum(0)
+    scale = scales[int(np.argmax(explained >= _NEARLY_BEST * explained.max()))]
 
     weighted = block.take(chosen, axis=1)
     mass = scale.neighbour_sums(noise) + np.float32(2)
