@@ -13,7 +13,7 @@ import numpy as np
 from foretest._threads import Threads
 from foretest.spatial.design import Design
 from foretest.spatial.effect_sizes import variance_explained
-from foretest.spatial.kernel_moments import KernelMoments, bias_weights, kernel_moments
+from foretest.spatial.kernel_moments import KernelMoments, bias_weights, fill_square_weights, kernel_moments
 from foretest.spatial.lanes import LANES, new_block
 from foretest.spatial.pair_sums import Pyramid, pyramid_sums
 from foretest.spatial.products import weighted_sums
@@ -99,6 +99,11 @@ def _join(scales: list[Scale], kernels: list[KernelMoments], spots: int) -> Pyra
     parents = [scale.bins.of_finer for scale in scales if not scale.bins.are_spots]
     parents.append(np.zeros(len(scales[-1].bins), np.int32))
     counts = [pair.nnz for pair in pairs]
+    square_weights = np.empty(sum(counts), np.float32)
+    for pair, offset, part in zip(
+        pairs, offsets, np.split(square_weights, np.cumsum(counts)[:-1]), strict=True
+    ):
+        fill_square_weights(pair.row, pair.col, pair.data, offset, part)
     if not scales[0].bins.are_spots:
         counts, offsets = [0, *counts], [np.zeros(spots, np.float32), *offsets]
     return Pyramid(
@@ -106,7 +111,7 @@ def _join(scales: list[Scale], kernels: list[KernelMoments], spots: int) -> Pyra
         np.concatenate([pair.row[::2] for pair in pairs]),
         np.concatenate([pair.col for pair in pairs]),
         np.concatenate([pair.data for pair in pairs]),
-        np.concatenate([shared.square_weights for shared in kernels]),
+        square_weights,
         np.cumsum([0, *map(len, parents)]),
         np.concatenate(offsets),
         np.concatenate(parents),

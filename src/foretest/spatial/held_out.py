@@ -23,7 +23,8 @@ class HeldOutFit:
         """Return blocks x lanes: the squared correlation with the predictions, or 0 if negative."""
         bins, pairs = self._scale.bins, self._scale.pairs
         graph = bins.of_spot, pairs.row, pairs.col, pairs.data, self._reciprocal_mass
-        sums = _prediction_sums(residuals, *graph, new_block(len(bins)), new_block(len(bins)))
+        pooled = new_block(0 if bins.are_spots else len(bins))
+        sums = _prediction_sums(residuals, *graph, pooled, new_block(len(bins)))
         agreement, predicted, observed = sums.swapaxes(0, 1)
         return np.asarray(np.maximum(agreement, 0) ** 2 / (predicted * observed + 1e-30))
 
@@ -36,15 +37,17 @@ def _prediction_sums(
     columns: np.ndarray,
     weights: np.ndarray,
     reciprocal_mass: np.ndarray,
-    pooled: np.ndarray,
+    buffer: np.ndarray,
     around: np.ndarray,
 ) -> np.ndarray:
     sums = np.zeros((len(stack), 3, LANES))
     for b in range(len(stack)):
         block = stack[b]
-        fill(pooled, 0)
+        # Spots that are their own bins come without a buffer.
+        pooled = buffer if len(buffer) else block
+        fill(buffer, 0)
         fill(around, 0)
-        for spot in range(len(block)):
+        for spot in range(len(block) if len(buffer) else 0):
             store(pooled, spot_bin[spot], load(pooled, spot_bin[spot]) + load(block, spot))
         for pair in range(len(weights)):
             row, column = rows[pair], columns[pair]

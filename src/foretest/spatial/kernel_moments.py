@@ -19,8 +19,6 @@ class KernelMoments:
 
     offset: np.ndarray
     """The centred kernel is `K_ab - offset_a - offset_b`."""
-    square_weights: np.ndarray
-    """For each pair of bins, the part of the centred kernel's square that vanishes with `K_ab`."""
     mass: float
     """The mean weight that a spot gives to all others."""
     square_mass: float
@@ -56,8 +54,7 @@ def kernel_moments(scale: Scale, design: Design) -> KernelMoments:
         spots * (local - own_share).sum(),
     )
     df = min(second**2 / max(fourth, 1e-300), 1e9)
-    weights = _square_weights(scale.pairs.row, scale.pairs.col, scale.pairs.data, offset)
-    return KernelMoments(offset, weights, mass, max(square_mass, 1e-18), 2 * second, df)
+    return KernelMoments(offset, mass, max(square_mass, 1e-18), 2 * second, df)
 
 
 def bias_weights(scale: Scale, design: Design) -> np.ndarray:
@@ -85,11 +82,10 @@ def bias_weights(scale: Scale, design: Design) -> np.ndarray:
 
 
 @kernel
-def _square_weights(
-    rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, offset: np.ndarray
-) -> np.ndarray:
-    squares = np.empty(len(weights), np.float32)
+def fill_square_weights(
+    rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, offset: np.ndarray, squares: np.ndarray
+) -> None:
+    """Write, for each pair of bins, the part of the centred kernel's square that vanishes with `K_ab`."""
     for pair in range(len(weights)):
         shift = offset[np.uint32(rows[pair])] + offset[np.uint32(columns[pair])]
         squares[pair] = weights[pair] * (weights[pair] - 2 * shift)
-    return squares
