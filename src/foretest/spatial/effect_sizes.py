@@ -13,7 +13,7 @@ def variance_explained(moran: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
     A prediction keeps the share `noise` of its neighbours' own variance. The rest of its variance is the
     covariance among them. They lie root 2 widths apart, so that is read between this scale and the next.
-    For a strong pattern this can be off by half: enough to choose a scale, at which `held_out` measures.
+    It can be several times too high: good enough to choose a scale, at which `held_out` measures.
     """
     moran = np.clip(moran, 0, 1)
     wider = np.column_stack([moran[:, 1:], moran[:, -1]])

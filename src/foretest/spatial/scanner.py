@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,22 +32,33 @@ class Findings(NamedTuple):
 
 
 class Scanner(threading.local):
-    """Each thread that uses it gets buffers of its own."""
+    """Each thread that uses it gets buffers of its own, on first use."""
 
     def __init__(self, slide: Slide, autocorrelation: AutocorrelationTest, niches: NicheTest | None) -> None:
         self._slide, self._autocorrelation, self._niches = slide, autocorrelation, niches
-        self._buffers: tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray] | None] | None = None
+
+    @cached_property
+    def _stack(self) -> np.ndarray:
+        spots = len(self._slide.rows)
+        return new_stack(-(-_STACK_ROWS // spots), spots)
+
+    @cached_property
+    def _pyramid(self) -> np.ndarray:
+        return self._autocorrelation.workspace()
+
+    @cached_property
+    def _windows(self) -> tuple[np.ndarray, np.ndarray] | None:
+        return self._niches.workspace() if self._niches else None
 
     def scan(self, genes: np.ndarray, patterns: PatternTest | None) -> Findings:
         """Run the three tests."""
         slide = self._slide
-        _, pyramid, windows = self._own_buffers()
         own_sums, pattern_sums, evalues = [], [], []
         for lanes, stack in self._stacks(genes):
-            if self._niches and windows:
-                evalues.append(self._niches.evalues(stack, lanes, windows))
+            if self._niches and self._windows:
+                evalues.append(self._niches.evalues(stack, lanes, self._windows))
             slide.to_residuals(stack, lanes)
-            own_sums.append(self._autocorrelation.sums(stack, pyramid))
+            own_sums.append(self._autocorrelation.sums(stack, self._pyramid))
             if patterns:
                 pattern_sums.append(patterns.sums(stack))
 
@@ -67,20 +79,9 @@ class Scanner(threading.local):
             parts.append(fit.r2(stack))
         return _by_gene(parts, genes)
 
-    def _own_buffers(self) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray] | None]:
-        if self._buffers is None:
-            spots = len(self._slide.rows)
-            windows = self._niches.workspace() if self._niches else None
-            self._buffers = (
-                new_stack(-(-_STACK_ROWS // spots), spots),
-                self._autocorrelation.workspace(),
-                windows,
-            )
-        return self._buffers
-
     def _stacks(self, genes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield blocks x lanes of genes, and their values in this thread's buffer."""
-        buffer, blocks = self._own_buffers()[0], in_lanes(genes)
+        buffer, blocks = self._stack, in_lanes(genes)
         for first in range(0, len(blocks), len(buffer)):
             lanes = blocks[first : first + len(buffer)]
             fill_values(self._slide.values, lanes, buffer[: len(lanes)])

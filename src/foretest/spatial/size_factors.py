@@ -35,12 +35,12 @@ def robust_size_factors(
     left_out = _distorting_genes(pooled)
     if not len(left_out):
         return totals, left_out
-    # The trace of the full total keeps a spot that holds nothing else above zero.
     parts = threads.map(
         lambda genes: _spot_totals(counts.indptr, counts.indices, counts.data, genes, len(totals)),
         np.array_split(left_out, 2),
     )
     rest = np.maximum(totals - sum(parts), 0)
+    # The trace of the full total keeps a spot that holds nothing else above zero.
     return rest + 1e-3 * totals * rest.sum() / totals.sum(), left_out
 
 
