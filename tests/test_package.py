@@ -11,12 +11,13 @@ import foretest as ft
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = [getattr(module, name) for module in (ft.tl, ft.pl, ft.get, ft.datasets) for name in module.__all__]
+DATA = {"adata", "mdata", "key", "genes", "gene_sets", "sets", "result", "study"}
 
 
 @pytest.mark.parametrize("function", PUBLIC, ids=lambda function: function.__name__)
 def test_options_are_keyword_only(function):
     parameters = inspect.signature(function).parameters.values()
-    assert {p.name for p in parameters if p.kind is not p.KEYWORD_ONLY} <= {"adata", "key", "genes"}
+    assert {p.name for p in parameters if p.kind is not p.KEYWORD_ONLY} <= DATA
 
 
 def test_importing_loads_nothing_heavy():

@@ -2,48 +2,138 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from foretest._data.annotations import require_key
-from foretest._data.slides import SlideReader
+from foretest._data.hit_lists import read_hits
+from foretest._data.module_results import read_module_scores
+from foretest._data.records import (
+    METHODS,
+    MODULES,
+    POWER,
+    PROTEINS,
+    SPATIAL,
+    TESTS,
+    method_of,
+    resolve_key,
+    stored,
+)
+from foretest._data.results import any_table
+from foretest._data.slides import SlideReader, read_places
 from foretest._data.spatial_results import (
+    read_importance,
     read_null,
     read_record,
     read_selection,
     read_slide_table,
-    read_table,
 )
 from foretest._threads import threads
 from foretest.spatial.maps import expression_map
 from foretest.spatial.slide import prepare_slide
 
-__all__ = ["expression_maps", "null_pvalues", "results", "slides"]
+__all__ = [
+    "expression_maps",
+    "hits",
+    "importance",
+    "module_scores",
+    "null_pvalues",
+    "power",
+    "results",
+    "slides",
+]
 
 
-def results(adata: AnnData, key: str = "svg", *, per_slide: bool = False) -> pd.DataFrame:
-    """Return a result as one table, indexed by gene, with the strongest evidence first.
+def results(adata: Any, key: str | None = None, *, per_slide: bool = False) -> pd.DataFrame:
+    """Return any stored result as one table, with the strongest evidence first.
 
     Parameters
     ----------
     adata
-        An object on which a test has run.
+        An AnnData or MuData object on which a tool has run.
     key
-        That run's `key_added`.
+        That run's `key_added`; by default, the default key of the test that has run.
     per_slide
-        Whether to return each slide's own results, with a `slide` column, in place of the combined one.
+        For spatial genes: whether to return each slide's own results, with a `slide` column.
 
     Returns
     -------
-    The columns `pval`, `neglog10p`, `qval`, `significant`, `r2`, `scale` and `status`, and `n_slides`
-    after a run with `library_key`. Genes that were not tested come last.
+    A copy. Results for genes are indexed by gene, and what was not tested comes last. The manual's page
+    on results explains the columns.
     """
-    table = read_slide_table(adata, key) if per_slide else read_table(adata, key)
-    return table.sort_values("neglog10p", ascending=False, kind="stable")
+    key = resolve_key(adata, key, *METHODS)
+    table = read_slide_table(adata, key) if per_slide else any_table(adata, key)
+    if "membership" in table:
+        return table.dropna().sort_values(["module", "membership"], ascending=[True, False])
+    return table.sort_values("neglog10p", ascending=False, kind="stable") if "neglog10p" in table else table
+
+
+def hits(
+    adata: Any = None, sets: Sequence[str] | Mapping[str, Any] | None = None, *, alpha: float = 0.05
+) -> dict[str, set[Any]]:
+    """Return the discoveries of several methods, as `pl.upset` compares them.
+
+    Parameters
+    ----------
+    adata
+        The object that holds any results that are named.
+    sets
+        Keys of `uns`, or a dict from labels to keys, to other tools' tables or their `Path`, or to sets of
+        names. By default, all stored tests and squidpy's `"moranI"`.
+    alpha
+        The adjusted p-value up to which another tool's row is a discovery. Our results keep their own.
+    """
+    if sets is None and isinstance(adata, Mapping):
+        adata, sets = None, adata
+    if sets is None:
+        sets = [key for key in getattr(adata, "uns", ()) if key == "moranI" or method_of(adata, key) in TESTS]
+    sources = sets if isinstance(sets, Mapping) else {key: key for key in np.atleast_1d(sets).tolist()}
+    if not sources:
+        raise ValueError("There is nothing to compare. Run a test first, or pass sets.")
+    found: dict[str, set[Any]] = {}
+    for label, source in sources.items():
+        parts = read_hits(adata, source, alpha)
+        found |= {
+            f"{label}: {part}" if len(parts) > 1 else str(label): names for part, names in parts.items()
+        }
+    return found
+
+
+def power(adata: Any, key: str | None = None) -> pd.DataFrame:
+    """Return a table like that of `simulate.power_study`.
+
+    Parameters
+    ----------
+    adata
+        An object on which `tl.spatial_power` or `tl.protein_power` has run.
+    key
+        The study's `key_added`, or that of the test that it is about; by default, the only study.
+    """
+    studies = [name for name in getattr(adata, "uns", ()) if method_of(adata, name) == POWER]
+    key = resolve_key(adata, studies[0] if key is None and len(studies) == 1 else key, *TESTS, POWER)
+    if (method := method_of(adata, key)) != POWER and (key := f"{key}_power") not in studies:
+        tool = "protein_power" if method == PROTEINS else "spatial_power"
+        raise KeyError(f"There is no power study under {key!r}. Run ft.tl.{tool} first.")
+    return any_table(adata, key)
+
+
+def importance(adata: AnnData, key: str | None = None) -> pd.DataFrame:
+    """Return genes x (x, y, xy): by how many per cent shuffling each raises a learner's held-out error."""
+    return read_importance(adata, resolve_key(adata, key, SPATIAL))
+
+
+def module_scores(adata: AnnData, key: str | None = None) -> pd.DataFrame:
+    """Return each tested spot's `slide`, `x` and `y`, and its score for each of `tl.spatial_modules`."""
+    scores = read_module_scores(adata, key)
+    where = read_places(adata, read_selection(adata, stored(adata, key, MODULES)["params"]["key"]))
+    return where.assign(**{name: column.to_numpy() for name, column in scores.items()})[
+        scores.notna().all(axis=1).to_numpy()
+    ]
 
 
 def slides(adata: AnnData, key: str = "svg") -> pd.DataFrame:
@@ -51,8 +141,11 @@ def slides(adata: AnnData, key: str = "svg") -> pd.DataFrame:
     return read_record(adata, key)["slides"].set_index("slide")
 
 
-def null_pvalues(adata: AnnData, key: str = "svg") -> pd.DataFrame:
+def null_pvalues(adata: Any, key: str | None = None) -> pd.DataFrame:
     """Return genes x shuffles from `tl.null_pvalues`; there are no columns if that has not run."""
+    key = resolve_key(adata, key, *METHODS)
+    if method_of(adata, key) != SPATIAL:
+        return pd.DataFrame()
     return pd.DataFrame(read_null(adata, key), adata.var_names.rename("gene"), copy=True)
 
 

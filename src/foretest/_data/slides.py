@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from foretest._data.annotations import (
     as_floats,
@@ -109,6 +111,24 @@ class SlideReader:
             drawn = np.lexsort((rng.random(len(coordinates)), data.levels))
             coordinates[np.argsort(data.levels, kind="stable")] = data.coordinates[drawn]
             yield replace(data, coordinates=coordinates)
+
+
+def read_places(adata: AnnData, selection: Selection) -> pd.DataFrame:
+    """Return each spot's slide, x and y."""
+    x, y = _read_coordinates(adata, selection.spatial_key)[:, :2].T
+    slide = (
+        WHOLE_OBJECT
+        if selection.library_key is None
+        else adata.obs[selection.library_key].astype(str).to_numpy()
+    )
+    return pd.DataFrame({"slide": slide, "x": x, "y": y}, adata.obs_names)
+
+
+def simulated_slide(counts: sparse.csr_array, coordinates: np.ndarray, is_planted: np.ndarray) -> AnnData:
+    """Wrap a simulation as other tools take it."""
+    adata = AnnData(sparse.csr_matrix(counts), obsm={"spatial": coordinates})
+    adata.var["planted"] = is_planted
+    return adata
 
 
 def _read_coordinates(adata: AnnData, key: str) -> np.ndarray:

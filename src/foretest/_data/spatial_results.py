@@ -9,38 +9,28 @@ import pandas as pd
 from anndata import AnnData
 
 from foretest._data.annotations import read_mask
+from foretest._data.records import SPATIAL, method_of, new_record, stored
 from foretest._data.slides import Selection
 from foretest.spatial.scan import STATUSES
 from foretest.spatial.study import Study
-from foretest.stats.fdr import Correction, qvalues
-from foretest.stats.tails import to_pvalues
+from foretest.stats.fdr import Correction, evidence
 
-_METHOD = "spatial_variable_genes"
 _PER_SLIDE = ("pval", "neglog10p", "qval", "r2", "scale", "status")
-_COLUMNS = ("pval", "neglog10p", "qval", "significant", "r2", "scale", "n_slides", "status")
-_ARRAYS = ("scale_neglog10p", "null_pval", *(f"slide_{field}" for field in _PER_SLIDE))
-
-
-def check_key(adata: AnnData, key: str) -> None:
-    """Refuse a key that would not survive saving, or that holds something else."""
-    if not isinstance(key, str) or not key or "/" in key:
-        raise ValueError(f"key_added={key!r} cannot be saved. Pass a name without '/'.")
-    if key in adata.uns and not _is_ours(adata, key):
-        raise ValueError(
-            f"adata.uns[{key!r}] holds something that foretest did not write. Pass another key_added."
-        )
-
-
-def writable_copy(adata: AnnData) -> AnnData:
-    """Copy an object, also one that is backed by a file."""
-    return adata.to_memory(copy=True) if adata.isbacked else adata.copy()
+_COLUMNS = ("pval", "neglog10p", "qval", "significant", "r2", "scale", "split_spread", "n_slides", "status")
+_ARRAYS = ("scale_neglog10p", "null_pval", "importance", *(f"slide_{field}" for field in _PER_SLIDE))
 
 
 def write_results(
-    adata: AnnData, key: str, study: Study, selection: Selection, correction: Correction, alpha: float
+    adata: AnnData,
+    key: str,
+    study: Study,
+    selection: Selection,
+    correction: Correction,
+    alpha: float,
+    learning: dict[str, Any],
 ) -> None:
-    """Replace all that an earlier run wrote under `key`."""
-    columns = _evidence(study.log_p, correction) | {"r2": study.r2, "scale": study.length_scale}
+    """Replace all that an earlier run wrote under `key`. `learning` holds any learner's settings."""
+    columns = evidence(study.log_p, correction) | {"r2": study.r2, "scale": study.length_scale}
     columns |= {
         "significant": columns["qval"] <= alpha,
         "status": pd.Categorical.from_codes(study.status, STATUSES),
@@ -48,8 +38,12 @@ def write_results(
     arrays = {
         "scale_neglog10p": -np.hstack([slide.result.log_p_by_width for slide in study.slides]) / np.log(10)
     }
+    if learning:
+        columns["split_spread"], arrays = study.mean(study.by_slide("split_spread")), {}
+    if importance := study.importance:
+        arrays["importance"] = np.column_stack(list(importance.values()))
     if selection.library_key is not None:
-        slides = [_evidence(slide.result.log_p, correction) for slide in study.slides]
+        slides = [evidence(slide.result.log_p, correction) for slide in study.slides]
         arrays |= {
             f"slide_{field}": np.column_stack([slide[field] for slide in slides]) for field in slides[0]
         }
@@ -59,18 +53,17 @@ def write_results(
 
     is_masked = not selection.mask_obs.all()
     params = vars(selection) | {"mask_obs": f"{key}_mask" if is_masked else None, "correction": correction}
-    record = {
-        "method": _METHOD,
-        "params": {name: value for name, value in params.items() if value is not None}
-        | {"alpha": float(alpha)},
-        "slides": _table(
-            [(s.label, s.n_spots, s.values, s.depth) for s in study.slides], "slide n_spots values depth"
-        ),
-        "scales": _table(
-            [(s.label, width) for s in study.slides for width in s.result.widths], "slide width"
-        ),
-    }
-    var = adata.var.drop(columns=[f"{key}_n_slides"] if _is_ours(adata, key) else [], errors="ignore")
+    slide_rows = [(slide.label, slide.n_spots, slide.values, slide.depth) for slide in study.slides]
+    scale_rows = [(slide.label, width) for slide in study.slides for width in slide.result.widths]
+    record = new_record(
+        SPATIAL,
+        params | {"alpha": float(alpha)} | learning,
+        slides=pd.DataFrame(slide_rows, columns=["slide", "n_spots", "values", "depth"]),
+        scales=pd.DataFrame(scale_rows, columns=["slide", "width"]) if scale_rows else None,
+        features=list(importance) or None,
+    )
+    optional = [f"{key}_n_slides", f"{key}_split_spread"] if method_of(adata, key) else []
+    var = adata.var.drop(columns=optional, errors="ignore")
     var = var.assign(**{f"{key}_{name}": columns[name] for name in _COLUMNS if name in columns})
 
     _remove_stale(adata, key)
@@ -93,13 +86,21 @@ def read_null(adata: AnnData, key: str) -> np.ndarray | None:
     return adata.varm.get(f"{key}_null_pval")
 
 
+def read_importance(adata: AnnData, key: str) -> pd.DataFrame:
+    """Return genes x features."""
+    record = read_record(adata, key)
+    if "features" not in record:
+        raise ValueError(
+            f"The run under key={key!r} measured no importances. Rerun it with a learner and importance=True."
+        )
+    return pd.DataFrame(
+        adata.varm[f"{key}_importance"], adata.var_names.rename("gene"), list(record["features"]), copy=True
+    )
+
+
 def read_record(adata: AnnData, key: str) -> dict[str, Any]:
     """Return what `uns` holds of a run."""
-    if not _is_ours(adata, key) or f"{key}_pval" not in adata.var:
-        found = [name for name in adata.uns if name != key and _is_ours(adata, name)]
-        remedy = f"Pass one of {found}." if found else "Run ft.tl.spatial_variable_genes(adata) first."
-        raise KeyError(f"key={key!r} names no foretest result in this object. {remedy}")
-    return dict(adata.uns[key])
+    return stored(adata, key, SPATIAL)
 
 
 def read_selection(adata: AnnData, key: str) -> Selection:
@@ -135,25 +136,9 @@ def read_slide_table(adata: AnnData, key: str) -> pd.DataFrame:
     return table.assign(status=pd.Categorical.from_codes(table["status"], STATUSES))
 
 
-def _is_ours(adata: AnnData, key: str) -> bool:
-    record = adata.uns.get(key)
-    return isinstance(record, dict) and str(record.get("method")) == _METHOD
-
-
 def _remove_stale(adata: AnnData, key: str) -> None:
-    if _is_ours(adata, key):
+    if method_of(adata, key):
         for name in _ARRAYS:
             adata.varm.pop(f"{key}_{name}", None)
         if "mask_obs" in adata.uns[key]["params"]:
             adata.obs = adata.obs.drop(columns=f"{key}_mask", errors="ignore")
-
-
-def _evidence(log_p: np.ndarray, correction: Correction) -> dict[str, Any]:
-    pvalues = to_pvalues(log_p)
-    return {"pval": pvalues, "neglog10p": -log_p / np.log(10), "qval": qvalues(pvalues, correction)}
-
-
-def _table(rows: list[tuple[Any, ...]], columns: str) -> pd.DataFrame:
-    # Plain objects: some versions of anndata refuse to write pandas 3's own string type.
-    table = pd.DataFrame(rows, pd.Index(map(str, range(len(rows))), object), columns.split())
-    return table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), object))

@@ -1,6 +1,11 @@
 """Plots. Each takes `ax`, returns axes, and neither shows nor saves the figure."""
 
+from foretest.pl._enrichment import enrichment
 from foretest.pl._expression_maps import expression_maps
+from foretest.pl._importance import importance
+from foretest.pl._modules import spatial_modules
+from foretest.pl._power_curves import power_curves
 from foretest.pl._qq import qq
+from foretest.pl._upset import upset
 
-__all__ = ["expression_maps", "qq"]
+__all__ = ["enrichment", "expression_maps", "importance", "power_curves", "qq", "spatial_modules", "upset"]

@@ -13,10 +13,9 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Colormap, Normalize
 
 from foretest import get
-from foretest.pl._spots import SpotPainter
+from foretest.pl._spots import MOST_PANELS, PANEL_INCHES, SpotPainter
+from foretest.pl._style import given_axes
 
-MOST_PANELS = 200
-_PANEL_INCHES = 2.3
 _KINDS = ("observed", "fitted")
 
 
@@ -70,7 +69,11 @@ def expression_maps(
         )
     maps = get.expression_maps(adata, genes, key=key, library_id=library_id)
     names, labels = (maps[column].cat.categories for column in ("gene", "slide"))
-    axes = _new_axes(len(names), len(labels)) if ax is None else _given_axes(ax, len(names), len(labels))
+    axes = (
+        _new_axes(len(names), len(labels))
+        if ax is None
+        else given_axes(ax, (len(names), len(labels), 2), "two for each gene and slide")
+    )
 
     painters: dict[str, SpotPainter] = {}
     for gene_axes, (gene, table) in zip(
@@ -104,17 +107,8 @@ def _new_axes(genes: int, slides: int) -> np.ndarray:
     pairs_per_row = min(genes, 2) if slides == 1 else min(slides, 4)
     places = slides if slides == 1 else -(-slides // pairs_per_row) * pairs_per_row
     rows = -(-genes * places // pairs_per_row)
-    size = _PANEL_INCHES * (2 * pairs_per_row + 0.3), _PANEL_INCHES * rows * 1.05
+    size = PANEL_INCHES * (2 * pairs_per_row + 0.3), PANEL_INCHES * rows * 1.05
     grid = plt.subplots(rows, 2 * pairs_per_row, figsize=size, layout="compressed", squeeze=False)[1]
     for panel in grid.flat:
         panel.set_axis_off()
     return grid.ravel()[: genes * places * 2].reshape(genes, places, 2)[:, :slides]
-
-
-def _given_axes(ax: Sequence[Axes] | np.ndarray, genes: int, slides: int) -> np.ndarray:
-    axes = np.array(ax, object)
-    if axes.size != genes * slides * 2:
-        raise ValueError(
-            f"ax holds {axes.size} axes. Pass {genes * slides * 2}: two for each gene and slide."
-        )
-    return axes.reshape(genes, slides, 2)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import matplotlib.pyplot as plt
+from typing import Any
+
 import numpy as np
-from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.ticker import FormatStrFormatter
 from scipy import special
 
 from foretest import get
+from foretest.pl._style import COLOURS, new_axes
 
-_OBSERVED_COLOUR, _NULL_COLOUR = "#0072B2", "#E69F00"
+_OBSERVED_COLOUR, _NULL_COLOUR = COLOURS[:2]
 _LINEAR_UP_TO = 10
 
 
-def qq(adata: AnnData, key: str = "svg", *, ax: Axes | None = None) -> Axes:
+def qq(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Axes:
     """Draw a result's p-values, and those of `tl.null_pvalues` if it has run, against uniform ones.
 
     Each shuffle is one line, and should follow the diagonal or stay below it. The grey band holds 95%
@@ -37,10 +38,9 @@ def qq(adata: AnnData, key: str = "svg", *, ax: Axes | None = None) -> Axes:
     """
     observed = get.results(adata, key)["neglog10p"].dropna().to_numpy()
     if not len(observed):
-        raise ValueError(f"No gene was tested under key={key!r}. ft.get.results(adata)['status'] says why.")
+        raise ValueError(f"Nothing was tested under key={key!r}. ft.get.results(adata)['status'] says why.")
     shuffles = get.null_pvalues(adata, key)
-    if ax is None:
-        ax = plt.subplots(figsize=(4, 4), layout="constrained")[1]
+    ax = new_axes(ax, 4, 4)
 
     count = len(observed)
     ranks = np.unique(np.geomspace(1, count, 200).round())
@@ -63,7 +63,6 @@ def qq(adata: AnnData, key: str = "svg", *, ax: Axes | None = None) -> Axes:
     ax.set(
         xlabel=r"Expected $-\log_{10} p$", ylabel=r"Observed $-\log_{10} p$", xlim=(0, None), ylim=(0, None)
     )
-    ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False, loc="best")
     return ax
 

@@ -9,6 +9,8 @@ from matplotlib.collections import EllipseCollection
 
 from foretest.spatial.geometry import arrange
 
+MOST_PANELS = 200
+PANEL_INCHES = 2.3
 _MOST_DISCS = 20_000
 _MOST_PIXELS = 400
 

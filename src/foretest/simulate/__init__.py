@@ -1,1 +1,15 @@
-"""Simulated data with a known answer, as arrays."""
+"""Simulated data with a known answer, as arrays, and power studies on them."""
+
+from foretest.simulate.designs import Sample, heavy_tailed, pattern_signal, spatial_pattern
+from foretest.simulate.martingale import MartingaleResult, martingale_difference
+from foretest.simulate.power import power_study
+
+__all__ = [
+    "MartingaleResult",
+    "Sample",
+    "heavy_tailed",
+    "martingale_difference",
+    "pattern_signal",
+    "power_study",
+    "spatial_pattern",
+]

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from foretest._kernel import kernel
 from foretest.spatial.design import Design
-from foretest.spatial.lanes import LANES, as_block, kernel, load, new_block, splat, store
+from foretest.spatial.lanes import LANES, as_block, load, new_block, splat, store
 from foretest.spatial.null_model import NullFit
 
 _CLIP = 6.0

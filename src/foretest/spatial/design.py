@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from foretest.spatial.lanes import LANES, accumulate, kernel, load, store
+from foretest._kernel import kernel
+from foretest.spatial.lanes import LANES, accumulate, load, store
 
 _DEPTH_STEP = 0.02
 _TYPICAL_SATURATION = 0.5

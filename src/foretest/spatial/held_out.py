@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from foretest.spatial.lanes import LANES, accumulate, fill, kernel, load, new_block, splat, store
+from foretest._kernel import kernel
+from foretest.spatial.lanes import LANES, accumulate, fill, load, new_block, splat, store
 from foretest.spatial.scales import Scale
 
 _TILE = 512

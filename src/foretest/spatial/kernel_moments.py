@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from foretest._kernel import kernel
 from foretest.spatial.design import Design
-from foretest.spatial.lanes import LANES, kernel
+from foretest.spatial.lanes import LANES
 from foretest.spatial.scales import Scale
 
 _MOST_DENSE_BINS = 400

@@ -11,23 +11,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from foretest._kernel import kernel
 
 LANES = 16
 _CACHE_LINE = 64
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def kernel(function: Function) -> Function:
-    """Compile on first use, cache on disk, and release the GIL."""
-    return cast(Function, njit(nogil=True, cache=True, error_model="numpy")(function))
 
 
 def new_block(rows: int) -> np.ndarray:

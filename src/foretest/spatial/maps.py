@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from foretest.spatial.lanes import in_lanes, new_stack
-from foretest.spatial.residuals import fill_values, score_gain
-from foretest.spatial.scales import Scale
+from foretest.spatial.residuals import score_gain, score_weights
 from foretest.spatial.slide import Slide, SlideData
 
 _LEAST_SIZE_FACTOR = 0.1
@@ -21,33 +19,36 @@ def expression_map(data: SlideData, slide: Slide, gene: int) -> tuple[np.ndarray
     rate = fit.rate[gene][design.level]
     fitted = rate
     if fit.is_testable[gene]:
-        lanes, stack = in_lanes(np.array([gene])), new_stack(1, len(counts))
-        fill_values(slide.values, lanes, stack)
-        slide.to_residuals(stack, lanes)
-        weight = 1 / (1 + fit.dispersion[gene] * rate * size_factor)
-        residuals = stack[0, :, 0] / score_gain(fit, lanes)[0, 0]
-        null_rate = (counts - residuals / weight) / size_factor
-        fitted = null_rate + rate * _fold_change(slide.scales, residuals, weight * rate * size_factor)
+        residuals, excess = (part[:, 0] for part in fold_changes(slide, np.array([gene])))
+        null_rate = (counts - residuals * (1 + fit.dispersion[gene] * rate * size_factor)) / size_factor
+        fitted = null_rate + rate * excess
     if slide.is_counts:
         return counts / np.maximum(size_factor, _LEAST_SIZE_FACTOR), np.maximum(fitted, 0)
     observed = data.values[:, [gene]].toarray().ravel()[slide.rows]
     return observed, observed.min() + fitted * np.ptp(observed) / max(counts.max(), 1e-30)
 
 
-def _fold_change(scales: list[Scale], residuals: np.ndarray, information: np.ndarray) -> np.ndarray:
-    """Return the relative excess over the null, at the scale that best predicts each spot from the others."""
-    columns = np.column_stack([residuals, information]).astype(np.float32)
-    padding = 0.1 * information.mean()
-    best_gain, best_step, best = 0.0, 0, np.zeros(len(residuals))
-    for step, scale in enumerate(scales):
-        excess, mass = scale.neighbour_sums(columns).T
-        predicted = excess / (mass + padding)
-        agreement, size = residuals @ predicted, information @ predicted**2
+def fold_changes(slide: Slide, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return spots x genes of score residuals, and of the relative excess over the null.
+
+    Each gene is smoothed at the scale that best predicts each spot from the others.
+    """
+    residuals = np.ascontiguousarray(slide.residuals(genes) / score_gain(slide.fit, genes))
+    information = score_weights(genes, slide.design, slide.fit).astype(np.float32)
+    padding = 0.1 * information.mean(0)
+    best_gain, best_step, best = np.zeros(len(genes)), np.zeros(len(genes), int), np.zeros_like(residuals)
+    for step, scale in enumerate(slide.scales):
+        predicted = scale.neighbour_sums(residuals) / (scale.neighbour_sums(information) + padding)
+        agreement, size = (residuals * predicted).sum(0, float), (information * predicted**2).sum(0, float)
         shrinkage = np.clip(agreement / (size + 1e-300), 0, 1)
-        if (gain := shrinkage * (2 * agreement - shrinkage * size)) > best_gain:
-            best_gain, best_step, best = gain, step, shrinkage * predicted
+        gain = shrinkage * (2 * agreement - shrinkage * size)
+        is_better = gain > best_gain
+        best_gain[is_better], best_step[is_better] = gain[is_better], step
+        best[:, is_better] = (shrinkage.astype(np.float32) * predicted)[:, is_better]
     # A wide kernel is constant within its bins. Narrower ones smooth away their edges.
-    for scale in scales[max(best_step - 2, 0) : best_step] if best_step > 1 else ():
-        total, mass = (scale.neighbour_sums(np.column_stack([best, np.ones(len(best))]))).T
-        best = (total + best) / (mass + 1)
-    return best
+    for step, scale in enumerate(slide.scales):
+        if (is_blocky := (best_step > 1) & (step < best_step) & (step >= best_step - 2)).any():
+            part = np.column_stack([best[:, is_blocky], np.ones(len(best), np.float32)])
+            sums = scale.neighbour_sums(part) + part
+            best[:, is_blocky] = sums[:, :-1] / sums[:, -1:]
+    return residuals, best

@@ -9,9 +9,10 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse, special
 
+from foretest._kernel import kernel
 from foretest.spatial.design import Design
 from foretest.spatial.geometry import ball_volume
-from foretest.spatial.lanes import LANES, accumulate, fill, kernel, load, new_block, splat, store
+from foretest.spatial.lanes import LANES, accumulate, fill, load, new_block, splat, store
 from foretest.spatial.null_model import NullFit
 from foretest.spatial.scales import Scale
 

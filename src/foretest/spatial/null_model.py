@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from foretest._kernel import kernel
 from foretest._threads import Threads
 from foretest.spatial.design import Design
-from foretest.spatial.lanes import kernel
 
 MIN_DETECTED = 5
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foretest.spatial.lanes import accumulate, kernel, load, splat, store
+from foretest._kernel import kernel
+from foretest.spatial.lanes import accumulate, load, splat, store
 
 _TILE = 512
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from foretest.spatial.lanes import LANES, accumulate, kernel, load, splat
+from foretest._kernel import kernel
+from foretest.spatial.lanes import LANES, accumulate, load, splat
 
 _TILE = 128
 

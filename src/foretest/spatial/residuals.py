@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
+from foretest._kernel import kernel
 from foretest.spatial.design import Design
-from foretest.spatial.lanes import LANES, kernel, load, splat, store
+from foretest.spatial.lanes import LANES, load, splat, store
 from foretest.spatial.null_model import NullFit
 
 _TILE = 512

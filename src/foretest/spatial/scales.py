@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from foretest._kernel import kernel
 from foretest._threads import Threads
 from foretest.spatial.geometry import FINEST_WIDTH, Geometry, cell_keys, grid_cells
-from foretest.spatial.lanes import kernel
 
 REACH = 2.2
 """Where a kernel is cut off, in widths."""

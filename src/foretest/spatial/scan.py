@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from foretest.spatial.scanner import Scanner
 from foretest.spatial.slide import Slide
 from foretest.stats.combination import adaptive_combination
 
-STATUSES = ("tested", "constant", "too few counts", "not detected", "masked")
+STATUSES = ("tested", "constant", "too few counts", "not detected", "masked", "learner failed")
 """A gene on several slides takes the first of these that it has on any."""
 
 _PATTERN_GENES = 1000
@@ -40,6 +40,10 @@ class SlideResult:
     log_p_by_width: np.ndarray
     widths: np.ndarray
     """The kernels' standard deviations, in the units of the coordinates."""
+    split_spread: np.ndarray | None = None
+    importance: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each feature of a learner."""
+    failures: list[str] = field(default_factory=list)
 
 
 def scan_slide(
@@ -72,11 +76,18 @@ def scan_slide(
         combined[tested] = adaptive_combination(log_p[np.ix_(tested, made)], np.arange(len(tested)) % 2 == 0)
     is_notable = (log_p[:, :scales].min(1) < _NOTABLE_LOG_P) | (estimated_r2.max(1) > _NOTABLE_R2)
     r2 = _held_out_r2(slide, scanner, estimated_r2, is_notable, threads)
+    return SlideResult(
+        gene_status(slide, wanted), combined, r2, length_scale, log_p[:, :scales], slide.widths
+    )
+
+
+def gene_status(slide: Slide, wanted: np.ndarray) -> np.ndarray:
+    """Return indices into `STATUSES`, with 0 for the genes to test."""
+    fit = slide.fit
     # Values other than counts were shifted to start at 0, so a constant gene has none left.
     is_empty, is_rare = fit.detected == 0, (fit.detected > 0) & (fit.detected < MIN_DETECTED)
     reasons = [~wanted, is_empty & slide.is_counts, is_rare, fit.is_constant]
-    status = np.select(reasons, range(len(STATUSES) - 1, 0, -1), 0)
-    return SlideResult(status, combined, r2, length_scale, log_p[:, :scales], slide.widths)
+    return np.select(reasons, range(STATUSES.index("masked"), 0, -1), 0)
 
 
 def _parts(genes: np.ndarray, slide: Slide) -> list[np.ndarray]:

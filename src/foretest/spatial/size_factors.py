@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
+from foretest._kernel import kernel
 from foretest._threads import Threads
-from foretest.spatial.lanes import kernel
 from foretest.spatial.scales import Scale
 
 _MOST_REGIONS = 80

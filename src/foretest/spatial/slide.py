@@ -12,8 +12,9 @@ from foretest._threads import Threads
 from foretest.spatial.covariates import CovariateRemover
 from foretest.spatial.design import Design, build_design, curve_basis
 from foretest.spatial.geometry import Geometry, arrange
+from foretest.spatial.lanes import by_lane, in_lanes, new_stack
 from foretest.spatial.null_model import NullFit, fit_null
-from foretest.spatial.residuals import score_weights, to_residuals
+from foretest.spatial.residuals import fill_values, score_weights, to_residuals
 from foretest.spatial.scales import Scale, build_scales
 from foretest.spatial.size_factors import robust_size_factors
 from foretest.spatial.transpose import by_gene
@@ -74,6 +75,14 @@ class Slide:
                 self.remover.remove(block, score_weights(lanes, self.design, self.fit))
             else:
                 self.design.remove(block)
+
+    def residuals(self, genes: np.ndarray) -> np.ndarray:
+        """Return spots x genes, each with a variance near 1."""
+        lanes = in_lanes(genes)
+        stack = new_stack(len(lanes), len(self.rows))
+        fill_values(self.values, lanes, stack)
+        self.to_residuals(stack, lanes)
+        return by_lane(stack)[: len(genes)].T
 
 
 def prepare_slide(data: SlideData, threads: Threads) -> Slide:

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from foretest._progress import scaled
 from foretest._threads import Threads
+from foretest.prediction.settings import Settings
+from foretest.spatial.learned import scan_with_learner
 from foretest.spatial.scan import SlideResult, scan_slide
 from foretest.spatial.slide import Slide, SlideData, UntestableSlideError, prepare_slide
 from foretest.stats.combination import fisher_combination
@@ -47,8 +50,18 @@ class Study:
 
     @property
     def r2(self) -> np.ndarray:
-        """The mean over slides, weighted by their spots."""
-        return _weighted_mean(self.by_slide("r2"), np.array([slide.n_spots for slide in self.slides]))
+        """The mean over slides."""
+        return self.mean(self.by_slide("r2"))
+
+    @property
+    def importance(self) -> dict[str, np.ndarray]:
+        """The mean over slides, for each feature of a learner."""
+        each = [slide.result.importance for slide in self.slides]
+        return {name: self.mean(np.column_stack([slide[name] for slide in each])) for name in each[0]}
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """Average genes x slides, weighted by the slides' spots."""
+        return _weighted_mean(values, np.array([slide.n_spots for slide in self.slides]))
 
     @property
     def length_scale(self) -> np.ndarray:
@@ -62,12 +75,16 @@ def scan_study(
     seed: int,
     threads: Threads,
     advance: Callable[[float], object],
+    settings: Settings | None,
 ) -> Study:
-    """Test the genes that `wanted` marks. `advance` is told the progress, in spots."""
+    """Test the genes that `wanted` marks, by the smoother unless `settings` name a learner.
+
+    `advance` is told the progress, in spots.
+    """
     study = Study([], {})
     for data in slides:
         try:
-            study.slides.append(_scan(data, wanted, seed, threads, advance))
+            study.slides.append(_scan(data, wanted, seed, threads, advance, settings))
         except UntestableSlideError as error:
             study.skipped[data.label] = str(error)
             advance(len(data.coordinates))
@@ -80,12 +97,22 @@ def scan_study(
 
 
 def _scan(
-    data: SlideData, wanted: np.ndarray, seed: int, threads: Threads, advance: Callable[[float], object]
+    data: SlideData,
+    wanted: np.ndarray,
+    seed: int,
+    threads: Threads,
+    advance: Callable[[float], object],
+    settings: Settings | None,
 ) -> TestedSlide:
     slide = prepare_slide(data, threads)
     # Each slide starts from the same seed, so its result does not depend on the others.
-    rng = np.random.default_rng(seed)
-    result = scan_slide(slide, wanted, rng, threads, lambda share: advance(share * len(data.coordinates)))
+    advance = scaled(advance, len(data.coordinates))
+    if settings is None:
+        result = scan_slide(slide, wanted, np.random.default_rng(seed), threads, advance)
+    else:
+        result = scan_with_learner(
+            slide, data.coordinates[slide.rows], wanted, settings, seed, threads, advance
+        )
     return TestedSlide(data.label, len(slide.rows), slide.kind, _depth_handling(data, slide), result)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
+from foretest._kernel import kernel
 from foretest._threads import Threads
-from foretest.spatial.lanes import kernel
 
 _TILE_SPOTS = 256
 _TILE_GENES = 1024

@@ -15,6 +15,8 @@ _MOST_ROWS = 2000
 
 def cauchy_combination(log_p: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
     """Combine dependent tests by the weighted mean of 1 / tan(pi p) (Liu and Xie 2020)."""
+    if log_p.shape[-1] == 1:
+        return log_p[..., 0]
     made = ~np.isnan(log_p)
     log_p = np.minimum(np.where(made, log_p, 0), np.log(_LARGEST_P))
     weights = made * weights

@@ -6,6 +6,8 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from foretest.stats.tails import to_pvalues
+
 Correction = Literal["bh", "by", "storey"]
 
 
@@ -15,6 +17,12 @@ def check_error_control(correction: str, alpha: float) -> None:
         raise ValueError(f"correction={correction!r} is unknown; choose from {get_args(Correction)}.")
     if not 0 < alpha < 1:
         raise ValueError(f"alpha={alpha!r} is not a false discovery rate; pass a value between 0 and 1.")
+
+
+def evidence(log_p: np.ndarray, correction: Correction) -> dict[str, np.ndarray]:
+    """Return the columns `pval`, `neglog10p` and `qval`."""
+    pvalues = to_pvalues(log_p)
+    return {"pval": pvalues, "neglog10p": -log_p / np.log(10), "qval": qvalues(pvalues, correction)}
 
 
 def qvalues(pvalues: np.ndarray, correction: Correction = "bh") -> np.ndarray:

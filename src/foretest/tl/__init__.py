@@ -1,6 +1,9 @@
 """Tools: each reads an object, runs a test, and stores the result in the object."""
 
+from foretest.tl._enrichment import enrichment
 from foretest.tl._null_pvalues import null_pvalues
+from foretest.tl._spatial_modules import spatial_modules
+from foretest.tl._spatial_power import spatial_power
 from foretest.tl._spatial_variable_genes import spatial_variable_genes
 
-__all__ = ["null_pvalues", "spatial_variable_genes"]
+__all__ = ["enrichment", "null_pvalues", "spatial_modules", "spatial_power", "spatial_variable_genes"]

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import logging
-from numbers import Integral
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
+from foretest._counts import require_count
+from foretest._data.records import writable_copy
 from foretest._data.slides import SlideReader, require_anndata
-from foretest._data.spatial_results import read_selection, read_table, writable_copy, write_null
+from foretest._data.spatial_results import read_record, read_selection, read_table, write_null
+from foretest._progress import progress
 from foretest._threads import threads
+from foretest.learners.presets import PRESETS
+from foretest.spatial.learned import learner_settings
 from foretest.spatial.study import scan_study
 from foretest.stats.tails import to_pvalues
-from foretest.tl._progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +27,7 @@ def null_pvalues(
     key: str = "svg",
     *,
     n_shuffles: int = 5,
+    learner: Any = None,
     rng: int | np.random.Generator | None = 0,
     n_jobs: int | None = None,
     copy: bool = False,
@@ -40,6 +45,8 @@ def null_pvalues(
         That run's `key_added`. Its settings and masks are used again.
     n_shuffles
         The number of reruns.
+    learner
+        The run's learner, needed only if that was an object and not a name.
     rng
         The seed for the shuffles.
     n_jobs
@@ -53,21 +60,28 @@ def null_pvalues(
     genes x shuffles.
     """
     require_anndata(adata)
-    if not isinstance(n_shuffles, Integral) or n_shuffles < 1:
-        raise ValueError(f"n_shuffles={n_shuffles!r}: pass a whole number, at least 1.")
+    require_count("n_shuffles", n_shuffles)
+    params = {"learner": "smoother", "statistic": "covariance"} | read_record(adata, key)["params"]
+    if learner is None and params["learner"] not in ("smoother", *PRESETS):
+        raise ValueError(
+            f"The run under key={key!r} used {params['learner']}, which is not stored. Pass it as learner."
+        )
+    settings = learner_settings(
+        params["learner"] if learner is None else learner, params["statistic"], params.get("n_splits"), False
+    )
     slides = SlideReader(adata, read_selection(adata, key))
     wanted = (read_table(adata, key)["status"] != "masked").to_numpy(copy=True)
     generator, runs = np.random.default_rng(rng), []
     with threads(n_jobs) as pool, progress("Testing shuffles", n_shuffles * slides.n_spots) as advance:
         for _ in range(n_shuffles):
             seed = int(generator.integers(2**63))
-            runs.append(scan_study(slides.shuffled(generator), wanted, seed, pool, advance).log_p)
+            runs.append(scan_study(slides.shuffled(generator), wanted, seed, pool, advance, settings).log_p)
     pvalues = to_pvalues(np.column_stack(runs))
 
     if copy:
         adata = writable_copy(adata)
     write_null(adata, key, pvalues)
-    share = np.count_nonzero(pvalues <= 0.05) / max(np.count_nonzero(pvalues <= 1), 1)
+    share = (pvalues <= 0.05).sum() / max((pvalues <= 1).sum(), 1)
     logger.info(
         "In %d shuffles, %.1f%% of p-values were below 0.05. Wrote varm['%s_null_pval'].",
         n_shuffles,

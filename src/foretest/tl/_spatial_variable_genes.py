@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
@@ -11,12 +12,17 @@ from numpy.typing import ArrayLike
 
 from foretest._data.annotations import read_mask
 from foretest._data.matrix import matrix_name
+from foretest._data.records import SPATIAL, check_key, writable_copy
 from foretest._data.slides import Selection, SlideReader, require_anndata
-from foretest._data.spatial_results import check_key, read_table, writable_copy, write_results
+from foretest._data.spatial_results import read_table, write_results
+from foretest._progress import progress
 from foretest._threads import threads
+from foretest.learners.presets import describe
+from foretest.prediction.responses import failure_notice
+from foretest.prediction.settings import Statistic
+from foretest.spatial.learned import learner_settings
 from foretest.spatial.study import Study, scan_study
 from foretest.stats.fdr import Correction, check_error_control
-from foretest.tl._progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +37,10 @@ def spatial_variable_genes(
     layer: str | None = None,
     mask_var: str | ArrayLike | None = None,
     mask_obs: str | ArrayLike | None = None,
+    learner: Any = "smoother",
+    statistic: Statistic = "covariance",
+    n_splits: int | None = None,
+    importance: bool = False,
     correction: Correction = "bh",
     alpha: float = 0.05,
     rng: int | np.random.Generator | None = 0,
@@ -64,12 +74,21 @@ def spatial_variable_genes(
         The genes to test: a boolean column of `var`, or booleans.
     mask_obs
         The spots to use: a boolean column of `obs`, or booleans.
+    learner
+        `"smoother"` is the test described above. Any learner of `prediction_test`, such as `"forest"`, is
+        instead trained on x, y and xy in half of the spots, and judged on the others.
+    statistic
+        With a learner: `"covariance"`, `"paired_t"`, `"t"` or `"rank_sum"`.
+    n_splits
+        With a learner: the number of random splits; by default, 5.
+    importance
+        With a learner: whether to measure the permutation importance of x, y and xy, for `pl.importance`.
     correction
         Benjamini-Hochberg (`"bh"`), Benjamini-Yekutieli (`"by"`) or Storey (`"storey"`).
     alpha
         The false discovery rate up to which a gene is marked significant.
     rng
-        The seed for the search for expression components.
+        The seed for the search for expression components, or for the splits and the learner.
     n_jobs
         The number of threads; by default, all cores that the process may use.
     key_added
@@ -94,7 +113,8 @@ def spatial_variable_genes(
     """
     require_anndata(adata)
     check_error_control(correction, alpha)
-    check_key(adata, key_added)
+    check_key(adata, key_added, SPATIAL)
+    settings = learner_settings(learner, statistic, n_splits, importance)
     names = [covariates] if isinstance(covariates, str) else [] if covariates is None else list(covariates)
     selection = Selection(
         spatial_key, library_key, names, size_factors, layer, read_mask(adata, "obs", mask_obs)
@@ -103,11 +123,21 @@ def spatial_variable_genes(
     slides = SlideReader(adata, selection)
     seed = int(np.random.default_rng(rng).integers(2**63))
     with threads(n_jobs) as pool, progress("Testing genes", slides.n_spots) as advance:
-        study = scan_study(slides, wanted, seed, pool, advance)
+        study = scan_study(slides, wanted, seed, pool, advance, settings)
+    failures = [message for slide in study.slides for message in slide.result.failures]
+    if notice := failure_notice(
+        failures, len(failures) + int((study.by_slide("status") == 0).sum()), "genes"
+    ):
+        logger.warning(notice)
 
     if copy:
         adata = writable_copy(adata)
-    write_results(adata, key_added, study, selection, correction, alpha)
+    learning = (
+        {}
+        if settings is None
+        else {"learner": describe(learner), "statistic": statistic, "n_splits": int(settings.n_splits)}
+    )
+    write_results(adata, key_added, study, selection, correction, alpha, learning)
     _warn(study, selection, slides.n_unlocated)
     _report(adata, key_added, study, selection, alpha)
     return adata if copy else None

@@ -1,0 +1,114 @@
+"""How often `prediction_test` rejects true nulls that are known to be hard.
+
+Usage: python benchmarks/prediction_error_rates.py [SEED] [PART OF A CASE'S NAME]
+"""
+
+import sys
+
+import numpy as np
+
+import foretest as ft
+
+DESIGNS, RESPONSES = 20, 50
+STATISTICS = ("covariance", "paired_t", "rank_sum")
+
+
+def skewed_counts(rng, k):
+    return rng.random((260, 3)), np.log1p(rng.negative_binomial(0.5, 0.6, (260, k))), {}
+
+
+def rare_values(rng, k):
+    return rng.poisson(0.1, (300, 40)), rng.random((300, k)) < 0.03, {}
+
+
+def skewed_uneven_noise(rng, k):
+    x = rng.normal(size=(1000, 3))
+    return x, np.where(x[:, :1] > 0, 3, 1) * (rng.exponential(size=(1000, k)) - 1), {}
+
+
+def cauchy_noise(rng, k):
+    return rng.normal(size=(200, 20)), rng.standard_cauchy((200, k)), {}
+
+
+def twenty_observations(rng, k):
+    return rng.normal(size=(20, 2)), rng.exponential(size=(20, k)), {}
+
+
+def noisy_copy(rng, k, size, width, mean):
+    z = rng.normal(size=(size, width))
+    y = mean(z)[:, None] + 0.5 * rng.normal(size=(size, k))
+    return z + 0.3 * rng.normal(size=z.shape), y, {"given": z}
+
+
+def copy_wavy(rng, k):
+    return noisy_copy(rng, k, 400, 1, lambda z: np.sin(3 * z[:, 0]))
+
+
+def copy_small_sample(rng, k):
+    return noisy_copy(rng, k, 80, 2, lambda z: z[:, 0] ** 2 + z[:, 1])
+
+
+def copy_interactions(rng, k):
+    return noisy_copy(
+        rng, k, 1000, 5, lambda z: z[:, 0] * z[:, 1] + np.sin(2 * z[:, 2] + z[:, 3]) + (z[:, 4] > 0)
+    )
+
+
+def copy_thirty_columns(rng, k):
+    return noisy_copy(rng, k, 400, 30, lambda z: np.tanh(2 * z).sum(1) / 3)
+
+
+def shared_state(rng, k):
+    """Both `x` and `given` measure three hidden states, and `y` saturates in a sum of `given`."""
+    state = rng.normal(size=(1000, 3))
+    x, z = (state @ rng.normal(size=(3, width)) + rng.normal(size=(1000, width)) for width in (30, 20))
+    return x, np.tanh(z @ rng.normal(size=(20, k)) / 4) + 0.5 * rng.normal(size=(1000, k)), {"given": z}
+
+
+def donors(rng, k, count=6):
+    groups = rng.integers(count, size=600)
+    x, y = (rng.normal(size=(count, width))[groups] + rng.normal(size=(600, width)) for width in (5, k))
+    return x, y, {"groups": groups}
+
+
+def forty_donors(rng, k):
+    return donors(rng, k, 40)
+
+
+def five_folds(rng, k):
+    return rng.normal(size=(60, 20)), rng.normal(size=(60, k)), {"n_folds": 5}
+
+
+def linear_mean(rng, k):
+    x = rng.normal(size=(300, 4))
+    return x, x.sum(1, keepdims=True) + rng.exponential(size=(300, k)), {"null_learner": "linear"}
+
+
+CASES = (
+    skewed_counts, rare_values, skewed_uneven_noise, cauchy_noise, twenty_observations, copy_wavy,
+    copy_small_sample, copy_interactions, copy_thirty_columns, shared_state, donors, forty_donors,
+    five_folds, linear_mean,
+)  # fmt: skip
+
+
+def rates(case, rng, **options):
+    pvalues = []
+    for _ in range(DESIGNS):
+        x, y, arguments = case(rng, RESPONSES)
+        pvalues.append(ft.prediction_test(x, y, n_splits=2, rng=rng, **arguments, **options).pval)
+    return f"{np.mean(np.array(pvalues) <= 0.05):.3f}, {np.mean(np.array(pvalues) <= 0.005):.3f}"
+
+
+def main(seed="0", chosen=""):
+    forest = ft.learners.Forest(n_trees=20)
+    columns = [("auto", "covariance"), ("linear", "covariance"), *((forest, name) for name in STATISTICS)]
+    print("| Case | default | linear | forest | forest, paired t | forest, rank sum |\n" + "| --- " * 6 + "|")
+    for case in CASES:
+        if chosen in case.__name__:
+            rng = np.random.default_rng(int(seed))
+            cells = [rates(case, rng, learner=learner, statistic=name) for learner, name in columns]
+            print(f"| {case.__name__.replace('_', ' ')} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,120 @@
+"""Tables as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+_SEPARATORS = "\t;,| "
+_SAMPLED_ROWS = 200
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "-"]
+
+
+def read_text(path: str | PathLike[str]) -> str:
+    """Return a UTF-8 file's text, unpacked if it ends in `.gz`."""
+    try:
+        with (gzip.open if Path(path).suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            return str(file.read())
+    except (UnicodeDecodeError, gzip.BadGzipFile, EOFError) as error:
+        raise ValueError(f"{path} cannot be read as UTF-8 text ({error}). Save it as CSV UTF-8.") from None
+
+
+def split_rows(text: str, separator: str) -> Iterable[list[str]]:
+    """Yield the cells of each row, without the space around them."""
+    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        yield from ([cell.strip() for cell in row] for row in rows)
+    except csv.Error as error:
+        raise ValueError(
+            f"Line {rows.line_num} cannot be split into cells ({error}). Check its quotes."
+        ) from None
+
+
+def read_table(path: str | PathLike[str]) -> pd.DataFrame:
+    """Read a delimited file with a header; a title above it, empty rows and empty columns are dropped."""
+    text = read_text(path)
+    separator, width, rows = _layout(text, path)
+    is_header = (_width(row) >= width - 1 and any(row[1:]) and not row[0].startswith("#") for row in rows)
+    first = next(
+        (place for place, found in enumerate(is_header) if found and _names_columns(rows[place], width)), 0
+    )
+    header = rows[first][: _width(rows[first])]
+    # R leaves the column of row names without a heading.
+    header = [""] * (len(rows[first]) == width - 1) + header
+    commas = [cell for row in rows[first + 1 :] for cell in row if _DECIMAL_COMMA.fullmatch(cell)]
+    if commas and all(map(_THOUSANDS.fullmatch, commas)):
+        raise ValueError(
+            f"In {path}, {commas[0]!r} could have a decimal comma or a thousands separator. Save plain "
+            "numbers."
+        )
+    try:
+        table = pd.read_csv(
+            io.StringIO(text),
+            sep=separator,
+            header=None,
+            skiprows=first + 1,
+            skipinitialspace=True,
+            index_col=False,
+            decimal="," if commas else ".",
+            keep_default_na=False,
+            na_values=_MISSING,
+            low_memory=False,
+            float_precision="round_trip",
+        )
+    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+        raise ValueError(f"{path} is not one table with a header and rows ({str(error).strip()}).") from None
+    table.columns = (header + [""] * table.shape[1])[: table.shape[1]]
+    table = table.loc[:, table.notna().any().to_numpy() | (table.columns != "")]
+    for place, dtype in enumerate(table.dtypes):
+        if pd.api.types.is_string_dtype(dtype):
+            table.isetitem(
+                place,
+                table.iloc[:, place].map(
+                    lambda cell: cell.strip() or None if isinstance(cell, str) else cell
+                ),
+            )
+    return table.dropna(how="all").reset_index(drop=True)
+
+
+def find_column(table: pd.DataFrame, names: Sequence[str]) -> str | None:
+    """Return the column with the earliest of `names`, whatever its case and punctuation."""
+    present = {_plain(column): column for column in reversed(table.columns)}
+    return next((present[_plain(name)] for name in names if _plain(name) in present), None)
+
+
+def _plain(name: object) -> str:
+    return re.sub(r"[\W_]", "", str(name)).casefold()
+
+
+def _width(row: list[str]) -> int:
+    return max((place + 1 for place, cell in enumerate(row) if cell), default=0)
+
+
+def _names_columns(row: list[str], width: int) -> bool:
+    """Tell a header from a line of a preamble, which fills one or two cells."""
+    return sum(map(bool, row)) >= min(width - 1, 3)
+
+
+def _layout(text: str, path: object) -> tuple[str, int, list[list[str]]]:
+    """Return the first separator that gives most rows equally many cells, that number, and the top rows."""
+    for separator in _SEPARATORS:
+        if separator not in text:
+            continue
+        rows = list(islice(split_rows(text, separator), _SAMPLED_ROWS))
+        lengths = Counter(len(row) for row in reversed(rows) if any(row))
+        if lengths and (usual := lengths.most_common(1)[0])[0] > 1 and 2 * usual[1] >= lengths.total():
+            return separator, max(_width(row) for row in rows if len(row) == usual[0]), rows
+    raise ValueError(
+        f"{path} is not a table: no tab, semicolon or comma cuts its rows into equally many columns."
+    )

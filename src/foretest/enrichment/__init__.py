@@ -1,0 +1,1 @@
+"""Over-representation of gene sets, and the redundancy among them."""

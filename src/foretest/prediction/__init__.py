@@ -1,0 +1,1 @@
+"""The split-fit-test loop of Cai, Lei and Roeder, on arrays."""

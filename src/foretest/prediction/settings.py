@@ -1,0 +1,108 @@
+"""What is asked of a prediction test, and which combinations are refused."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, get_args
+
+import numpy as np
+
+from foretest._counts import require_count
+from foretest.learners.estimators import Estimator, LeastSquares
+from foretest.learners.protocol import Learner, Matrix
+from foretest.prediction.losses import DISCRETE_LOSSES, Loss
+
+Statistic = Literal["covariance", "paired_t", "t", "rank_sum"]
+
+MOST_SPLITS = 1000
+
+
+class TooFewObservationsError(ValueError):
+    """The test cannot hold its level on so few."""
+
+
+@dataclass(frozen=True)
+class Predictors:
+    """All but the responses, with one row for each observation."""
+
+    sets: list[Matrix]
+    """Each is tested on its own."""
+    given: np.ndarray
+    """What the null model may learn from."""
+    covariates: np.ndarray
+    """What is removed by regression on smooth terms, and hidden from the learner."""
+    groups: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.given)
+
+    @cached_property
+    def conditions(self) -> np.ndarray:
+        """All that the test conditions on."""
+        return np.hstack([self.covariates, self.given])
+
+    def take(self, rows: np.ndarray) -> Predictors:
+        """Return some of the observations."""
+        groups = None if self.groups is None else self.groups[rows]
+        return Predictors([x[rows] for x in self.sets], self.given[rows], self.covariates[rows], groups)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How the test runs."""
+
+    learner: Learner
+    statistic: Statistic = "covariance"
+    n_splits: int = 5
+    null_learner: Learner | None = None
+    loss: Loss = "squared"
+    n_folds: int = 2
+    n_permutations: int | None = None
+    wants_importance: bool = False
+    wants_predictions: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value, kind in (("statistic", self.statistic, Statistic), ("loss", self.loss, Loss)):
+            if value not in get_args(kind):
+                raise ValueError(f"{name}={value!r} is unknown; choose from {get_args(kind)}.")
+        require_count("n_splits", self.n_splits)
+        require_count("n_folds", self.n_folds, 2)
+        if self.n_splits * (self.n_folds - 1) > MOST_SPLITS:
+            raise ValueError(
+                f"n_splits={self.n_splits} asks for more than {MOST_SPLITS} fits. Past 15, little is gained."
+            )
+        if self.n_permutations is not None:
+            require_count("n_permutations", self.n_permutations)
+            if self.statistic not in ("t", "rank_sum"):
+                raise ValueError(
+                    f"n_permutations is for statistic='t' or 'rank_sum'. statistic={self.statistic!r} is "
+                    "studentised, and permuting it would assume even noise. Leave n_permutations out."
+                )
+        if self.null_learner and self.statistic == "covariance" and not self.null_is_linear:
+            raise ValueError(
+                "statistic='covariance' needs null_learner='linear': two flexible learners err "
+                "differently, so each adds to the other although neither is better. Pass "
+                "statistic='paired_t'."
+            )
+        for learner in (self.learner, self.null_learner):
+            if isinstance(learner, Estimator) and learner.is_classifier and self.loss not in DISCRETE_LOSSES:
+                raise ValueError(
+                    f"{type(learner.estimator).__name__} is a classifier, and the loss is {self.loss!r}. "
+                    "Pass a regressor, or labels with loss='cross_entropy' or 'hinge'."
+                )
+
+    @staticmethod
+    def default_statistic(null_learner: Learner | None) -> Statistic:
+        """Return the most powerful one that is valid."""
+        return "covariance" if null_learner is None or isinstance(null_learner, LeastSquares) else "paired_t"
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether a learner runs others' Python code."""
+        return self.learner.is_foreign or bool(self.null_learner and self.null_learner.is_foreign)
+
+    @property
+    def null_is_linear(self) -> bool:
+        """Whether the null is that the mean is a line in all features."""
+        return isinstance(self.null_learner, LeastSquares)

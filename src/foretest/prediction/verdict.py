@@ -1,0 +1,114 @@
+"""From held-out predictions to a p-value and an effect size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from foretest.prediction.association import Association, ResponseAssociation, group_means
+from foretest.prediction.fitting import Fit
+from foretest.prediction.losses import losses
+from foretest.prediction.settings import Settings
+from foretest.stats.comparisons import is_skewed, paired_z, ranks, two_sample_z
+
+_GROUPS_FOR_INTERVAL = 5
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Holds the held-out responses and the null model, and judges any number of alternatives."""
+
+    y: np.ndarray
+    null: Fit
+    null_has_learned: bool
+    association: Association
+    settings: Settings
+    threshold: np.ndarray | None
+    seed: int
+
+    def log_p(self, fit: Fit, signal: np.ndarray) -> np.ndarray:
+        """`signal` is the part of the prediction that is under test.
+
+        A smaller error counts only as far as the signal goes with the response. Errors also shrink when
+        a learner leans towards the median of a skewed response, or merely fits the null better.
+        """
+        settings = self.settings
+        if settings.statistic == "covariance":
+            return self._by_score.log_p(signal)
+        compared = self._compare(fit, settings.statistic)
+        is_ranked = settings.statistic == "rank_sum"
+        if settings.null_learner and not settings.null_is_linear:
+            by_mean, by_rank = self._compare(fit, "paired_t") if is_ranked else compared, compared
+        else:
+            by_mean = self._by_score.log_p(signal)
+            by_rank = self._by_rank.log_p(ranks(signal)) if is_ranked else compared
+        # Means say nothing under Cauchy noise, and ranks say nothing of a skewed response's mean.
+        needs_mean = is_skewed(self._errors) if is_ranked else True
+        return np.asarray(np.maximum(np.maximum(compared, by_rank), np.where(needs_mean, by_mean, -np.inf)))
+
+    def error_ratio(self, fit: Fit, signal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the squared error over the null's, and its standard error."""
+        if self.settings.null_learner:
+            before, after = self._errors, self.y - fit.predictions
+        else:
+            before = self._by_value.residuals
+            after = before - self._by_value.overall.residuals(signal)
+        return error_ratio(before, after, self.association)
+
+    def loss(self, predictions: np.ndarray) -> np.ndarray:
+        """Return the loss of each held-out entry."""
+        return losses(self.settings.loss, self.y, predictions, self.threshold)
+
+    def _compare(self, fit: Fit, statistic: str) -> np.ndarray:
+        both = [self.loss(self.null.predictions), self.loss(fit.predictions)]
+        if self.settings.null_learner and self.association.members is not None:
+            both = [group_means(self.association.members, part) for part in both]
+        if len(both[0]) < 2:
+            return np.full(self.y.shape[1], np.nan)
+        if statistic == "paired_t":
+            return np.asarray(special.log_ndtr(-paired_z(*both)))
+        null_losses, own_losses = np.split(ranks(np.vstack(both)), 2) if statistic == "rank_sum" else both
+        z = two_sample_z(
+            null_losses, own_losses, self.settings.n_permutations, np.random.default_rng(self.seed)
+        )
+        return np.asarray(special.log_ndtr(-z))
+
+    @cached_property
+    def _errors(self) -> np.ndarray:
+        return np.asarray(self.y - self.null.predictions)
+
+    def _against(self, values: np.ndarray) -> ResponseAssociation:
+        return self.association.of(values, self.null.learned if self.null_has_learned else None)
+
+    @cached_property
+    def _by_value(self) -> ResponseAssociation:
+        return self._against(self.y)
+
+    @cached_property
+    def _by_score(self) -> ResponseAssociation:
+        if self.threshold is None:
+            return self._by_value
+        return self._against(np.clip(self._errors, -self.threshold, self.threshold))
+
+    @cached_property
+    def _by_rank(self) -> ResponseAssociation:
+        return self._against(ranks(self._errors))
+
+
+def error_ratio(
+    before: np.ndarray, after: np.ndarray, association: Association
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ratio of two sums of squares, and its standard error by the delta method."""
+    before, after = np.square(before), np.square(after)
+    total = before.sum(0)
+    ratio = np.where(total > 0, after.sum(0) / (total + 1e-300), 1)
+    influence = after - ratio * before
+    variance = np.square(influence).sum(0)
+    if association.members is not None and (count := association.members.shape[0]) >= _GROUPS_FOR_INTERVAL:
+        variance = np.maximum(
+            variance, np.square(association.members @ influence).sum(0) * count / (count - 1)
+        )
+    return ratio, np.where(total > 0, np.sqrt(variance), 0) / (total + 1e-300)

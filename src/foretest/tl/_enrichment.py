@@ -1,0 +1,148 @@
+"""What do the significant genes have in common?"""
+
+from __future__ import annotations
+
+import logging
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from foretest._counts import require_count
+from foretest._data.annotations import require_key
+from foretest._data.gene_sets import GO_ID, read_gene_sets, read_obo
+from foretest._data.records import (
+    ENRICHMENT,
+    FAB,
+    MODULES,
+    SPATIAL,
+    check_key,
+    method_of,
+    new_record,
+    resolve_key,
+    stored,
+    writable_copy,
+)
+from foretest._data.results import gene_table
+from foretest._data.slides import require_anndata
+from foretest.enrichment.terms import Terms
+from foretest.stats.fdr import Correction, check_error_control
+
+logger = logging.getLogger(__name__)
+
+
+def enrichment(
+    adata: AnnData,
+    gene_sets: Any,
+    *,
+    key: str | None = None,
+    gene_symbols: str | None = None,
+    obo: str | PathLike[str] | None = None,
+    min_size: int = 5,
+    max_size: int = 500,
+    similarity: float = 0.4,
+    correction: Correction = "bh",
+    alpha: float = 0.05,
+    key_added: str = "enrichment",
+    copy: bool = False,
+) -> AnnData | None:
+    """Test which gene sets are over-represented among the significant genes, and cluster those that repeat.
+
+    The test is hypergeometric, and its universe is the tested genes. It takes genes as independent and
+    equally easy to find, so well-expressed and co-regulated sets are favoured.
+
+    Parameters
+    ----------
+    adata
+        An object with results for genes.
+    gene_sets
+        A GMT file, a dict of gene lists, or a long table or its file, with columns `term` and `gene`.
+        Names match in any letter case.
+    key
+        The `key_added` of `spatial_variable_genes` or `fab_pvalues`, or that of `spatial_modules`
+        to test each module.
+    gene_symbols
+        The column of `var` with the names that the sets use; by default, `var_names`.
+    obo
+        The Gene Ontology as an OBO file. Terms are then compared by meaning and not by shared genes, and
+        need their GO identifier in their name or description.
+    min_size, max_size
+        The range of tested genes that a set may have.
+    similarity
+        A term joins the cluster of a stronger one that is at least this similar, from 0 to 1.
+    correction
+        Benjamini-Hochberg (`"bh"`), Benjamini-Yekutieli (`"by"`) or Storey (`"storey"`), within each module.
+    alpha
+        The false discovery rate up to which a term is marked significant.
+    key_added
+        The entry of `uns` to write.
+    copy
+        Whether to write to a copy of `adata` and return it.
+
+    Returns
+    -------
+    The copy if `copy`, and otherwise `None`. `get.results(adata, "enrichment")` returns the table.
+    """
+    require_anndata(adata)
+    check_error_control(correction, alpha)
+    check_key(adata, key_added, ENRICHMENT)
+    require_count("min_size", min_size)
+    require_count("max_size", max_size, min_size)
+    if not 0 < similarity <= 1:
+        raise ValueError(f"similarity={similarity!r}: pass a number above 0, up to 1.")
+    key = resolve_key(adata, key, SPATIAL, FAB, MODULES)
+    is_tested, hits = _hits(adata, key)
+    if gene_symbols is not None:
+        require_key("gene_symbols", gene_symbols, "var", adata.var.columns)
+    names = (
+        (adata.var_names if gene_symbols is None else pd.Index(adata.var[gene_symbols]))
+        .astype(object)
+        .fillna("")
+    )
+    sets, notes = read_gene_sets(gene_sets)
+    terms = Terms(sets, [str(name) for name in names[is_tested]], min_size, max_size)
+    if obo is not None:
+        found = {term: GO_ID.search(f"{term} {notes.get(term, '')}") for term in sets}
+        terms.use_ontology(read_obo(obo), {term: match[0].upper() for term, match in found.items() if match})
+    tables = {
+        group: terms.test(is_hit[is_tested], correction, alpha, similarity) for group, is_hit in hits.items()
+    }
+    table = pd.concat(tables, names=["group"]).reset_index("group")
+
+    if copy:
+        adata = writable_copy(adata)
+    params = {
+        "key": key,
+        "min_size": min_size,
+        "max_size": max_size,
+        "similarity": float(similarity),
+        "correction": correction,
+        "alpha": float(alpha),
+        "compared_by": "shared genes" if obo is None else "meaning",
+    }
+    adata.uns[key_added] = new_record(ENRICHMENT, params, results=table)
+    logger.info(
+        "Tested %d of %d sets among %d genes; %d rows are significant. Wrote uns[%r].",
+        len(table) // len(hits),
+        len(sets),
+        is_tested.sum(),
+        table["significant"].sum(),
+        key_added,
+    )
+    return adata if copy else None
+
+
+def _hits(adata: AnnData, key: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return which genes were tested, and which of them make up each list."""
+    table = gene_table(adata, key)
+    if method_of(adata, key) == MODULES:
+        modules = table["module"]
+        hits = {name: (modules == name).to_numpy() for name in modules.cat.categories}
+        table = gene_table(adata, stored(adata, key, MODULES)["params"]["key"])
+    else:
+        hits = {"significant": table["significant"].to_numpy()}
+    if not any(is_hit.any() for is_hit in hits.values()):
+        raise ValueError(f"No gene is significant under key={key!r}, so no set can be enriched.")
+    return table["pval"].notna().to_numpy(), hits
