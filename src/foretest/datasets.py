@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from foretest._counts import require_count
+from foretest.simulate.cite import simulate_cite
 from foretest.simulate.tissue import simulate_tissue
 
-__all__ = ["simulated_tissue"]
+__all__ = ["simulated_cite", "simulated_tissue"]
 
 
 def simulated_tissue(
@@ -48,3 +53,59 @@ def simulated_tissue(
     adata.obs["layer"] = pd.Categorical([f"L{layer + 1}" for layer in tissue.layer])
     adata.var["pattern"] = pd.Categorical(tissue.pattern)
     return adata
+
+
+def simulated_cite(
+    *,
+    n_cells: int = 3000,
+    n_genes: int = 1000,
+    n_proteins: int = 18,
+    n_types: int = 4,
+    mean_count: float = 0.5,
+    rng: int | np.random.Generator | None = 0,
+) -> Any:
+    """Simulate CITE-seq counts of four donors, in which every antibody follows depth and some follow RNA.
+
+    Parameters
+    ----------
+    n_cells, n_genes, n_proteins, n_types
+        The numbers of cells, genes, antibodies and cell types. The last two antibodies are isotype controls.
+    mean_count
+        About the mean count of a gene in a cell.
+    rng
+        The seed.
+
+    Returns
+    -------
+    A MuData object with the modalities `rna` and `prot`, and `cell_type` and `donor` in the RNA's `obs`. The
+    proteins' `var` has `isotype_control`, and the truth in `signal` and `own_gene`.
+    """
+    from mudata import MuData
+
+    for name, count in (
+        ("n_cells", n_cells),
+        ("n_genes", n_genes),
+        ("n_proteins", n_proteins),
+        ("n_types", n_types),
+    ):
+        require_count(name, count)
+    sample = simulate_cite(n_cells, n_genes, n_proteins, n_types, mean_count, np.random.default_rng(rng))
+    rna, protein = AnnData(sample.rna), AnnData(sample.proteins)
+    rna.obs_names = protein.obs_names = [f"cell{number}" for number in range(n_cells)]
+    rna.var_names = [f"gene{number}" for number in range(n_genes)]
+    protein.var_names = [
+        f"{'IgG' if signal == 'control' else 'Ab'}{number}" for number, signal in enumerate(sample.signal)
+    ]
+    rna.obs["cell_type"] = pd.Categorical([f"type{number}" for number in sample.cell_type])
+    rna.obs["donor"] = pd.Categorical([f"donor{number}" for number in sample.donor])
+    protein.var["isotype_control"], protein.var["signal"] = (
+        sample.signal == "control",
+        pd.Categorical(sample.signal),
+    )
+    protein.var["own_gene"] = pd.Categorical(
+        rna.var_names[sample.own_gene].where(sample.signal == "own gene")
+    )
+    with warnings.catch_warnings():
+        # mudata 0.3 announces a change to its defaults, which does not affect this object.
+        warnings.simplefilter("ignore", FutureWarning)
+        return MuData({"rna": rna, "prot": protein})

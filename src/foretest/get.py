@@ -13,6 +13,7 @@ from anndata import AnnData
 from foretest._data.annotations import require_key
 from foretest._data.hit_lists import read_hits
 from foretest._data.module_results import read_module_scores
+from foretest._data.protein_results import read_predictions
 from foretest._data.records import (
     METHODS,
     MODULES,
@@ -38,12 +39,14 @@ from foretest.spatial.maps import expression_map
 from foretest.spatial.slide import prepare_slide
 
 __all__ = [
+    "drivers",
     "expression_maps",
     "hits",
     "importance",
     "module_scores",
     "null_pvalues",
     "power",
+    "predictions",
     "results",
     "slides",
 ]
@@ -71,6 +74,21 @@ def results(adata: Any, key: str | None = None, *, per_slide: bool = False) -> p
     if "membership" in table:
         return table.dropna().sort_values(["module", "membership"], ascending=[True, False])
     return table.sort_values("neglog10p", ascending=False, kind="stable") if "neglog10p" in table else table
+
+
+def drivers(mdata: Any, key: str | None = None) -> pd.DataFrame:
+    """Return the ten genes that explain most of each significant protein prediction.
+
+    `share` is the part of the prediction's variance that the gene explains alone, and `direction` is `up`,
+    `down` or `bent`. Correlated genes have similar shares, so a driver need not be a cause.
+    """
+    empty = pd.DataFrame(columns=["protein", "group", "gene_set", "gene", "share", "direction"])
+    return stored(mdata, key, PROTEINS).get("drivers", empty).reset_index(drop=True)
+
+
+def predictions(mdata: Any, protein: str, *, key: str | None = None) -> pd.DataFrame:
+    """Return each tested cell's `group`, and a protein's `observed` and held-out `predicted` value."""
+    return read_predictions(mdata, key, protein)
 
 
 def hits(

@@ -37,6 +37,11 @@ def require_key(argument: str, key: object, slot: str, available: Collection[Any
         raise KeyError(f"{argument}={key!r} is not in adata.{slot}. {remedy}")
 
 
+def as_names(names: Any) -> list[Any]:
+    """Return no name, one name or several as a list."""
+    return [names] if isinstance(names, str) else [] if names is None else list(names)
+
+
 def read_mask(adata: AnnData, axis: str, mask: str | ArrayLike | None) -> np.ndarray:
     """Return a boolean for each row of `obs` or `var`, from a column's name or from booleans."""
     table, argument = getattr(adata, axis), f"mask_{axis}"
@@ -74,6 +79,19 @@ def read_numbers(argument: str, key: str, values: Any, rows: np.ndarray) -> np.n
     return numbers
 
 
+def read_size_factors(adata: AnnData, key: str | None, rows: np.ndarray) -> np.ndarray | str | None:
+    """Return `"auto"` or `None` as it is, and otherwise the `rows` of that column."""
+    if key is None or (isinstance(key, str) and key == "auto"):
+        return key
+    require_key("size_factors", key, "obs", adata.obs.columns)
+    factors = read_numbers("size_factors", key, adata.obs[key], rows)
+    if factors.min() < 0:
+        raise ValueError(
+            f"size_factors={key!r} has negative values. Pass areas or totals, not their logarithms."
+        )
+    return factors
+
+
 def as_floats(argument: str, key: str, values: Any) -> np.ndarray:
     """Convert a column or an `obsm` entry, with NaN for what is missing."""
     try:
@@ -86,7 +104,9 @@ def as_floats(argument: str, key: str, values: Any) -> np.ndarray:
         ) from None
 
 
-def read_covariates(adata: AnnData, keys: Sequence[str], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def read_covariates(
+    adata: AnnData, keys: Sequence[str], rows: np.ndarray, *, with_curves: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
     """Return a code for each combination of the categorical covariates, and the numeric ones as columns."""
     levels, columns = np.zeros(len(rows), np.int64), [np.zeros((len(rows), 0))]
     for key in keys:
@@ -95,13 +115,14 @@ def read_covariates(adata: AnnData, keys: Sequence[str], rows: np.ndarray) -> tu
             _require_width(key, int(np.prod(adata.obsm[key].shape[1:])))
             block = read_numbers("covariates", key, adata.obsm[key], rows).reshape(len(rows), -1)
             # A spot's total bends with the distance from an embedding's centre, and so does every share.
-            columns += [block, np.square(block - block.mean(0)).sum(1, keepdims=True)]
+            columns += [block, np.square(block - block.mean(0)).sum(1, keepdims=True)][: 1 + with_curves]
         elif _is_categorical(adata.obs[key].iloc[rows]):
             codes, labels = read_labels(adata, "covariates", key, rows)
             levels = pd.factorize(levels * len(labels) + codes, sort=True)[0]
             require_few_labels("covariates", key, levels.max() + 1, MOST_LEVELS)
         else:
-            columns.append(curve_basis(read_numbers("covariates", key, adata.obs[key], rows)))
+            values = read_numbers("covariates", key, adata.obs[key], rows)
+            columns.append(curve_basis(values) if with_curves else values[:, None])
         _require_width(key, sum(part.shape[1] for part in columns))
     return levels, np.column_stack(columns)
 
@@ -119,8 +140,7 @@ def require_few_labels(argument: str, key: str, count: int, limit: int) -> None:
     """Refuse what is more likely an identifier than a grouping, before it costs memory."""
     if count > limit:
         raise ValueError(
-            f"{argument}={key!r} splits the spots into {count} groups, and the limit is {limit}. "
-            "Pass a coarser grouping."
+            f"{argument}={key!r} makes {count} groups, and the limit is {limit}. Pass a coarser grouping."
         )
 
 
@@ -135,6 +155,6 @@ def _require_width(key: str, width: int) -> None:
 def _require_complete(argument: str, key: str, is_present: np.ndarray) -> None:
     if not is_present.all():
         raise ValueError(
-            f"{argument}={key!r} is missing (NaN) or infinite for {np.count_nonzero(~is_present)} spots. "
-            "Fill those in, or leave them out with mask_obs."
+            f"{argument}={key!r} is missing (NaN) or infinite for {np.count_nonzero(~is_present)} "
+            "observations. Fill those in, or leave them out with mask_obs."
         )

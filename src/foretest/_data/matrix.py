@@ -42,15 +42,15 @@ def read_matrix(adata: AnnData, layer: str | None) -> sparse.csr_array:
 def clean_rows(
     matrix: sparse.csr_array, rows: np.ndarray, adata: AnnData, layer: str | None
 ) -> sparse.csr_array:
-    """Return the ascending `rows` without stored zeros, or name a value that is not finite."""
-    part = matrix if len(rows) == matrix.shape[0] else matrix[rows]
+    """Return the `rows` without stored zeros, or name a value that is not finite."""
+    part = matrix if np.array_equal(rows, np.arange(matrix.shape[0])) else matrix[rows]
     lowest, highest = part.data.min(initial=1), part.data.max(initial=1)
     if not np.isfinite([lowest, highest]).all():
         bad = np.flatnonzero(~np.isfinite(part.data))
         spot = adata.obs_names[rows[np.searchsorted(part.indptr, bad[0], side="right") - 1]]
         raise ValueError(
             f"{matrix_name(layer)} holds {len(bad)} NaN or infinite values, the first for gene "
-            f"{adata.var_names[part.indices[bad[0]]]!r} in spot {spot!r}. Remove those genes or spots, "
+            f"{adata.var_names[part.indices[bad[0]]]!r} at {spot!r}. Remove those genes or observations, "
             "or pass the layer that holds the raw counts."
         )
     if lowest <= 0 and not part.data.all():

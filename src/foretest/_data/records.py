@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import pandas as pd
-from anndata import AnnData
 
 SPATIAL, PROTEINS, FAB = TESTS = ("spatial_variable_genes", "protein_predictability", "fab_pvalues")
 MODULES, ENRICHMENT, POWER = "spatial_modules", "enrichment", "power_study"
@@ -80,6 +79,11 @@ def labels(values: Any, order: list[str]) -> pd.Categorical:
     return pd.Categorical(values, pd.Index(order, object))
 
 
-def writable_copy(adata: AnnData) -> AnnData:
+def writable_copy(adata: Any) -> Any:
     """Copy an object, also one that is backed by a file."""
+    if hasattr(adata, "mod") and adata.isbacked:
+        raise ValueError(
+            "copy=True cannot copy a backed MuData object. Leave it out: results go to memory, not to the "
+            "file."
+        )
     return adata.to_memory(copy=True) if adata.isbacked else adata.copy()

@@ -14,7 +14,7 @@ from foretest._data.annotations import (
     as_floats,
     read_covariates,
     read_labels,
-    read_numbers,
+    read_size_factors,
     require_few_labels,
     require_key,
 )
@@ -64,7 +64,7 @@ class SlideReader:
             raise ValueError(
                 f"obsm[{selection.spatial_key!r}] is NaN for every selected spot. Check spatial_key."
             )
-        self._size_factors = _read_size_factors(adata, selection.size_factors, rows)
+        self._size_factors = read_size_factors(adata, selection.size_factors, rows)
         self._levels, self._covariates = read_covariates(adata, selection.covariates, rows)
         self._members = {WHOLE_OBJECT: np.arange(len(rows))}
         if selection.library_key is not None:
@@ -147,15 +147,3 @@ def _read_coordinates(adata: AnnData, key: str) -> np.ndarray:
             f"spatial_key={key!r} holds infinite coordinates. Set them to NaN to leave those spots out."
         )
     return coordinates
-
-
-def _read_size_factors(adata: AnnData, key: str | None, rows: np.ndarray) -> np.ndarray | str | None:
-    if key is None or (isinstance(key, str) and key == "auto"):
-        return key
-    require_key("size_factors", key, "obs", adata.obs.columns)
-    factors = read_numbers("size_factors", key, adata.obs[key], rows)
-    if factors.min() < 0:
-        raise ValueError(
-            f"size_factors={key!r} has negative values. Pass areas or totals, not their logarithms."
-        )
-    return factors

@@ -39,6 +39,13 @@ def describe(learner: Any) -> str:
     return learner if isinstance(learner, str) else " ".join(repr(learner).split())
 
 
+def stored_learner(description: str, passed: Any) -> Any:
+    """Return the learner of a stored run. An object is stored only as text, so it must be passed again."""
+    if passed is None and not description.isidentifier():
+        raise ValueError(f"That run used {description}, which is not stored. Pass it as learner.")
+    return description if passed is None else passed
+
+
 def _linear_model(loss: str | None, *, is_sparse: bool) -> Any:
     from sklearn import linear_model
     from sklearn.compose import TransformedTargetRegressor

@@ -22,15 +22,9 @@ class Ridge:
     def __init__(self, terms: Terms, rng: np.random.Generator) -> None:
         self._dof = terms.dof
         width = int(terms.is_usable[0].sum())
-        rank = min(_COMPONENTS, width, terms.dof // 2)
-        loadings = rng.standard_normal((terms.gain.shape[1], rank), np.float32)
-        for _ in range(2):
-            components = _orthonormal(terms.fitted(_orthonormal(loadings)[None]))
-            loadings = terms.scores(components, 1)[0]
-        eigenvalues, turn = np.linalg.eigh(loadings.T.astype(float) @ loadings)
-        self._components, self._loadings = (part @ turn.astype(np.float32) for part in (components, loadings))
+        self._components, self._loadings, eigenvalues = principal_components(terms, _COMPONENTS, rng)
 
-        probes = rng.standard_normal((len(components), _PROBES), np.float32)
+        probes = rng.standard_normal((len(self._components), _PROBES), np.float32)
         scores = terms.scores(self._beyond_components(terms.without_nuisance(probes)), 1)
         square_trace = np.square(self._beyond_components(terms.fitted(scores))).sum() / _PROBES
         trace = width - eigenvalues.sum()
@@ -61,6 +55,19 @@ class Ridge:
 
     def _beyond_components(self, block: np.ndarray) -> np.ndarray:
         return np.asarray(block - self._components @ (self._components.T @ block))
+
+
+def principal_components(
+    terms: Terms, most: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return orthonormal components, the features' inner products with them, and their eigenvalues."""
+    rank = min(most, int(terms.is_usable[0].sum()), terms.dof // 2)
+    loadings = rng.standard_normal((terms.gain.shape[1], rank), np.float32)
+    for _ in range(2):
+        components = _orthonormal(terms.fitted(_orthonormal(loadings)[None]))
+        loadings = terms.scores(components, 1)[0]
+    eigenvalues, turn = np.linalg.eigh(loadings.T.astype(float) @ loadings)
+    return components @ turn.astype(np.float32), loadings @ turn.astype(np.float32), eigenvalues
 
 
 def _orthonormal(block: np.ndarray) -> np.ndarray:

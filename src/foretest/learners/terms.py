@@ -6,39 +6,48 @@ import numpy as np
 from scipy import sparse
 
 from foretest._kernel import kernel
-from foretest.learners.matrices import column_sums, times, transposed_times
+from foretest.learners.matrices import column_sums, dense, times, transposed_times
 from foretest.learners.protocol import Matrix
 
 SHAPES = ("line", "step", "bump")
-_SHAPE_SHARES = np.array([0.8, 0.1, 0.1])
+_SHAPE_SHARES = np.array([0.85, 0.05, 0.1])
 """How often each shape is expected to be the one that matters."""
 
 _LEAST_NONZERO = 5
 _LARGEST_SCORE = 10.0
+_ROWS_FOR_QUARTILES = 1000
 
 
 class Shapes:
     """Turns features into their shapes, by the means and spreads of the rows that it was made from."""
 
     def __init__(self, x: Matrix) -> None:
-        self._centre = column_sums(x) / x.shape[0]
+        rows, filled = x.shape[0], column_sums(x, 0)
+        mean = column_sums(x) / rows
         if sparse.issparse(x):
-            variance = column_sums(x, 2) / x.shape[0] - self._centre**2
+            variance = column_sums(x, 2) / rows - mean**2
         else:
-            variance = column_sums(x - self._centre.astype(x.dtype), 2) / x.shape[0]
-        is_usable = (column_sums(x, 0) >= _LEAST_NONZERO) & (
-            variance > (4 * np.finfo(x.dtype).eps * self._centre) ** 2
-        )
-        self._gain = is_usable / np.sqrt(np.where(is_usable, variance, 1))
+            variance = column_sums(x - mean.astype(x.dtype), 2) / rows
+        is_usable = (filled >= _LEAST_NONZERO) & (variance > (4 * np.finfo(x.dtype).eps * mean) ** 2)
+        gain = is_usable / np.sqrt(np.where(is_usable, variance, 1))
+        self._scales = np.array([mean, gain, mean, gain])
+        """The centre and the gain of the line, and those of the curves."""
+
+        # Curves follow the quartiles, which skewed features need. A mostly zero feature has none.
+        spread_out = np.flatnonzero(is_usable & (4 * filled > rows))
+        sample = np.sort(dense(x[:: 1 + rows // _ROWS_FOR_QUARTILES][:, spread_out]), axis=0)
+        low, high = sample[[len(sample) // 4, 3 * len(sample) // 4]].astype(float)
+        is_wide = (high - low) * gain[spread_out] > 0.01
+        self._scales[2:, spread_out[is_wide]] = (low + high)[is_wide] / 2, 1.35 / (high - low)[is_wide]
 
     def __call__(self, x: Matrix) -> list[Matrix]:
         """Return one matrix for each of `SHAPES`."""
         if not sparse.issparse(x):
             values = np.empty((len(SHAPES), *x.shape), np.float32)
-            _dense_shapes(np.ascontiguousarray(x), self._centre, self._gain, values)
+            _dense_shapes(np.ascontiguousarray(x), self._scales, values)
             return list(values)
         values = np.empty((len(SHAPES), x.nnz), np.float32)
-        _sparse_shapes(x.indices, x.data, self._centre, self._gain, values)
+        _sparse_shapes(x.indices, x.data, self._scales, values)
         return [sparse.csr_array((part, x.indices, x.indptr), x.shape) for part in values]
 
 
@@ -96,30 +105,29 @@ def weighted_sum(matrices: list[Matrix], coefficients: np.ndarray) -> np.ndarray
 
 
 @kernel
-def _shapes_at(score: float) -> tuple[float, float, float]:
+def _shapes_at(value: float, scales: np.ndarray, column: int) -> tuple[float, float, float]:
+    line = min(max((value - scales[0, column]) * scales[1, column], -_LARGEST_SCORE), _LARGEST_SCORE)
+    score = (value - scales[2, column]) * scales[3, column]
     square = score * score
-    line = min(max(score, -_LARGEST_SCORE), _LARGEST_SCORE)
-    return line, score / np.sqrt(0.5 + square), 1 / (1 + square * (1 + square))
+    return line, score / np.sqrt(0.5 + square), 1 / (1 + square * (1 + 3 * square)) - 1
 
 
 @kernel
-def _dense_shapes(x: np.ndarray, centre: np.ndarray, gain: np.ndarray, values: np.ndarray) -> None:
+def _dense_shapes(x: np.ndarray, scales: np.ndarray, values: np.ndarray) -> None:
     for row in range(len(x)):
         for column in range(x.shape[1]):
-            line, step, bump = _shapes_at((x[row, column] - centre[column]) * gain[column])
-            values[0, row, column], values[1, row, column], values[2, row, column] = line, step, bump - 1
+            line, step, bump = _shapes_at(x[row, column], scales, column)
+            values[0, row, column], values[1, row, column], values[2, row, column] = line, step, bump
 
 
 @kernel
-def _sparse_shapes(
-    columns: np.ndarray, x: np.ndarray, centre: np.ndarray, gain: np.ndarray, values: np.ndarray
-) -> None:
-    at_zero = np.empty((len(centre), 3))
-    for each in range(len(centre)):
-        at_zero[each, 0], at_zero[each, 1], at_zero[each, 2] = _shapes_at(-centre[each] * gain[each])
+def _sparse_shapes(columns: np.ndarray, x: np.ndarray, scales: np.ndarray, values: np.ndarray) -> None:
+    at_zero = np.empty((scales.shape[1], 3))
+    for column in range(scales.shape[1]):
+        at_zero[column, 0], at_zero[column, 1], at_zero[column, 2] = _shapes_at(0.0, scales, column)
     for entry in range(len(x)):
-        column = np.uint32(columns[entry])
-        line, step, bump = _shapes_at((x[entry] - centre[column]) * gain[column])
+        column = columns[entry]
+        line, step, bump = _shapes_at(x[entry], scales, column)
         values[0, entry] = line - at_zero[column, 0]
         values[1, entry] = step - at_zero[column, 1]
         values[2, entry] = bump - at_zero[column, 2]

@@ -5,7 +5,19 @@ from foretest.pl._expression_maps import expression_maps
 from foretest.pl._importance import importance
 from foretest.pl._modules import spatial_modules
 from foretest.pl._power_curves import power_curves
+from foretest.pl._predictability import predictability
+from foretest.pl._predicted import predicted
 from foretest.pl._qq import qq
 from foretest.pl._upset import upset
 
-__all__ = ["enrichment", "expression_maps", "importance", "power_curves", "qq", "spatial_modules", "upset"]
+__all__ = [
+    "enrichment",
+    "expression_maps",
+    "importance",
+    "power_curves",
+    "predictability",
+    "predicted",
+    "qq",
+    "spatial_modules",
+    "upset",
+]

@@ -91,7 +91,8 @@ def enrichment(
         )
     counts = table.loc[table["group"] == group, "cluster"].value_counts()
     labels = [
-        f"{row.cluster}  {as_text(_GO_SUFFIX.sub('', row.term), 52)}  (q = {row.qval:.0e}; {counts[row.cluster]})"
+        f"{row.cluster}  {as_text(_GO_SUFFIX.sub('', row.term), 52)}  (q = {row.qval:.0e}; "
+        f"{counts[row.cluster]})"
         for row in leaders.itertuples()
     ]
     handles = [

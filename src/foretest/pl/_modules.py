@@ -14,7 +14,7 @@ from matplotlib.colors import CenteredNorm
 from foretest import get
 from foretest._data.records import MODULES, resolve_key
 from foretest.pl._spots import MOST_PANELS, PANEL_INCHES, SpotPainter
-from foretest.pl._style import as_text, given_axes
+from foretest.pl._style import as_text, chosen, given_axes
 
 
 def spatial_modules(
@@ -46,9 +46,9 @@ def spatial_modules(
     """
     key = resolve_key(adata, key, MODULES)
     scores, genes = get.module_scores(adata, key), get.results(adata, key)
-    names = _chosen("modules", modules, list(scores.columns[3:]))
+    names = chosen("modules", modules, list(scores.columns[3:]))
     every_slide = list(scores["slide"].unique())
-    slides = _chosen("library_id", library_id, every_slide)
+    slides = chosen("library_id", library_id, every_slide)
     if (count := len(names) * len(slides)) > MOST_PANELS:
         raise ValueError(
             f"That is {count} panels, and the limit is {MOST_PANELS}. Pass modules or a library_id."
@@ -79,10 +79,3 @@ def spatial_modules(
         colours, ax=list(axes.flat), label="Module score", shrink=min(0.8, 3 / count**0.8), aspect=15
     )
     return axes
-
-
-def _chosen(argument: str, wanted: str | Sequence[str] | None, available: list[str]) -> list[str]:
-    chosen = available if wanted is None else list(map(str, np.atleast_1d(wanted)))
-    if not chosen or set(chosen) - set(available):
-        raise KeyError(f"{argument}={wanted!r} is not among {available}.")
-    return chosen

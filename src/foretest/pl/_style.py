@@ -34,3 +34,11 @@ def as_text(label: object, longest: int = 60) -> str:
     text = str(label)
     text = text if len(text) <= longest else f"{text[: longest - 1]}…"
     return " " * text.startswith("_") + text.replace("$", r"\$")
+
+
+def chosen(argument: str, wanted: str | Sequence[str] | None, available: list[str]) -> list[str]:
+    """Return the labels that the user asks for, or all."""
+    labels = available if wanted is None else list(dict.fromkeys(map(str, np.atleast_1d(wanted))))
+    if not labels or set(labels) - set(available):
+        raise KeyError(f"{argument}={wanted!r} is not among {available[:30]}.")
+    return labels

@@ -11,6 +11,7 @@ from scipy import special
 from foretest._progress import scaled
 from foretest._threads import Threads
 from foretest.prediction.loop import Findings, split_fit_test
+from foretest.prediction.ready_made import judge_predictions
 from foretest.prediction.settings import Predictors, Settings, TooFewObservationsError
 
 STATUSES = ("tested", "constant", "too few observations", "learner failed")
@@ -59,8 +60,12 @@ def report_on(
     seed: int,
     threads: Threads,
     advance: Callable[[float], object],
+    predictions: np.ndarray | None = None,
 ) -> Report:
-    """Test each response on the observations that it has. Responses with the same gaps go together."""
+    """Test each response on the observations that it has. Responses with the same gaps go together.
+
+    `predictions`, which are NaN where `y` is, take the place of the learner.
+    """
     sets, count = len(data.sets), y.shape[1]
     log_p, ratio, error = np.full((3, sets, count), np.nan)
     whole = Findings(
@@ -85,14 +90,12 @@ def report_on(
         rows = np.flatnonzero(is_present[:, part[0]])
         share = len(part) / count
         try:
-            found = split_fit_test(
-                data if len(rows) == len(y) else data.take(rows),
-                y[np.ix_(rows, part)],
-                settings,
-                seed,
-                threads,
-                scaled(advance, share),
-            )
+            own, values = data if len(rows) == len(y) else data.take(rows), y[np.ix_(rows, part)]
+            if predictions is None:
+                found = split_fit_test(own, values, settings, seed, threads, scaled(advance, share))
+            else:
+                found = judge_predictions(own, values, predictions[np.ix_(rows, part)])
+                advance(share)
         except TooFewObservationsError as refusal:
             report.status[part] = TOO_FEW
             report.refusals.append(str(refusal))
@@ -101,8 +104,8 @@ def report_on(
         report.status[part] = TESTED
         for name in ("log_p", "split_log_p", "error_ratio", "ratio_error"):
             getattr(whole, name)[:, part] = getattr(found, name)
-        for importance, own in zip(whole.importance, found.importance, strict=True):
-            importance[:, part] = own
+        for importance, measured in zip(whole.importance, found.importance, strict=True):
+            importance[:, part] = measured
         if settings.wants_predictions:
             whole.predictions[np.ix_(np.arange(sets), rows, part)] = found.predictions
         whole.failures.update({int(part[response]): message for response, message in found.failures.items()})

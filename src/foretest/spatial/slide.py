@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from foretest._threads import Threads
+from foretest._values import Kind, as_counts, as_quasi_counts, depth_proxies
 from foretest.spatial.covariates import CovariateRemover
 from foretest.spatial.design import Design, build_design, curve_basis
 from foretest.spatial.geometry import Geometry, arrange
@@ -18,7 +19,6 @@ from foretest.spatial.residuals import fill_values, score_weights, to_residuals
 from foretest.spatial.scales import Scale, build_scales
 from foretest.spatial.size_factors import robust_size_factors
 from foretest.spatial.transpose import by_gene
-from foretest.spatial.values import Kind, as_counts, as_quasi_counts
 
 MIN_SPOTS = 20
 MIN_GENES_FOR_DEPTH = 10
@@ -108,7 +108,7 @@ def prepare_slide(data: SlideData, threads: Threads) -> Slide:
     size_factors, left_out = np.ones(len(rows)), np.zeros(0, int)
     if not is_counts:
         values = as_quasi_counts(values)
-        proxies = _depth_proxies(values) if is_auto else [] if given is None else [given[rows]]
+        proxies = depth_proxies(values) if is_auto else [] if given is None else [given[rows]]
         covariates = np.column_stack([covariates, *(curve_basis(np.log(proxy)) for proxy in proxies)])
     elif is_auto:
         size_factors, left_out = robust_size_factors(values, totals, scales, threads)
@@ -134,11 +134,3 @@ def _check_spots(coordinates: np.ndarray) -> None:
         )
     if (coordinates == coordinates[0]).all():
         raise UntestableSlideError("All spots have the same coordinates. Check spatial_key.")
-
-
-def _depth_proxies(values: sparse.csc_array) -> list[np.ndarray]:
-    """Return what still shows depth after any normalisation: the genes detected, and their sum."""
-    detected = np.bincount(values.indices, minlength=values.shape[0])
-    if detected.mean() > 0.9 * np.count_nonzero(np.diff(values.indptr)):
-        return []
-    return [detected + 1.0, values @ np.ones(values.shape[1]) + 1]

@@ -8,6 +8,8 @@ from scipy import special
 from foretest.stats.tails import t_log_tail
 
 _ENTRIES_PER_BATCH = 2**22
+_LEAST_SANDWICH = 0.8
+"""Where a few observations carry the sum, fitting the slope must not explain their variance away."""
 
 
 def covariance_z(
@@ -15,14 +17,17 @@ def covariance_z(
 ) -> np.ndarray:
     """Studentise the sum of residual x prediction, where both have had the same terms regressed out.
 
-    The variance is the larger of two. The sandwich holds for uneven noise, but collapses where a skewed
-    response happens to lack its rare large values; the pooled one holds there.
+    The result is the weaker of two. The sandwich holds for uneven noise, but collapses where a skewed
+    response happens to lack its rare large values; the plain test of a correlation holds there.
     """
-    products = residuals * predictions
-    total = products.sum(0)
-    sandwich = 1 / np.maximum(1 - leverage, 1e-3) @ np.square(products) - total**2 / len(products)
-    pooled = np.square(residuals).sum(0) * np.square(predictions).sum(0) / dof
-    return _ratio(total, np.maximum(sandwich, pooled))
+    size, total = np.square(predictions).sum(0), np.einsum("ij,ij->j", residuals, predictions)
+    weights, products = 1 / np.maximum(1 - leverage, 1e-3), residuals * predictions
+    under_null = weights @ np.square(products)
+    products -= total / (size + 1e-300) * np.square(predictions)
+    sandwich = np.maximum(weights @ np.square(products), _LEAST_SANDWICH * under_null)
+    correlation = _ratio(total, np.square(residuals).sum(0) * size)
+    pooled = np.sqrt((1.5 - dof) * np.log1p(-np.minimum(correlation**2, 1 - 1e-12)))
+    return np.asarray(np.sign(total) * np.minimum(np.abs(_ratio(total, sandwich)), pooled))
 
 
 def paired_z(null_losses: np.ndarray, losses: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from foretest._data.slides import SlideReader, require_anndata
 from foretest._data.spatial_results import read_record, read_selection, read_table, write_null
 from foretest._progress import progress
 from foretest._threads import threads
-from foretest.learners.presets import PRESETS
+from foretest.learners.presets import stored_learner
 from foretest.spatial.learned import learner_settings
 from foretest.spatial.study import scan_study
 from foretest.stats.tails import to_pvalues
@@ -62,12 +62,8 @@ def null_pvalues(
     require_anndata(adata)
     require_count("n_shuffles", n_shuffles)
     params = {"learner": "smoother", "statistic": "covariance"} | read_record(adata, key)["params"]
-    if learner is None and params["learner"] not in ("smoother", *PRESETS):
-        raise ValueError(
-            f"The run under key={key!r} used {params['learner']}, which is not stored. Pass it as learner."
-        )
     settings = learner_settings(
-        params["learner"] if learner is None else learner, params["statistic"], params.get("n_splits"), False
+        stored_learner(params["learner"], learner), params["statistic"], params.get("n_splits"), False
     )
     slides = SlideReader(adata, read_selection(adata, key))
     wanted = (read_table(adata, key)["status"] != "masked").to_numpy(copy=True)

@@ -10,7 +10,7 @@ import numpy as np
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from foretest._data.annotations import read_mask
+from foretest._data.annotations import as_names, read_mask
 from foretest._data.matrix import matrix_name
 from foretest._data.records import SPATIAL, check_key, writable_copy
 from foretest._data.slides import Selection, SlideReader, require_anndata
@@ -115,9 +115,8 @@ def spatial_variable_genes(
     check_error_control(correction, alpha)
     check_key(adata, key_added, SPATIAL)
     settings = learner_settings(learner, statistic, n_splits, importance)
-    names = [covariates] if isinstance(covariates, str) else [] if covariates is None else list(covariates)
     selection = Selection(
-        spatial_key, library_key, names, size_factors, layer, read_mask(adata, "obs", mask_obs)
+        spatial_key, library_key, as_names(covariates), size_factors, layer, read_mask(adata, "obs", mask_obs)
     )
     wanted = read_mask(adata, "var", mask_var)
     slides = SlideReader(adata, selection)

@@ -74,6 +74,14 @@ def as_quasi_counts(matrix: sparse.csc_array) -> sparse.csc_array:
     return sparse.hstack(columns, format="csc")
 
 
+def depth_proxies(values: sparse.csc_array) -> list[np.ndarray]:
+    """Return what still shows depth after any normalisation: the genes detected, and their sum."""
+    detected = np.bincount(values.indices, minlength=values.shape[0])
+    if detected.mean() > 0.9 * np.count_nonzero(np.diff(values.indptr)):
+        return []
+    return [detected + 1.0, values @ np.ones(values.shape[1]) + 1]
+
+
 def _in_units_of_smallest(
     matrix: sparse.csr_array, inverse: Callable[[np.ndarray], np.ndarray]
 ) -> sparse.csr_array:

@@ -1,0 +1,1 @@
+"""Which proteins RNA predicts, on arrays."""

@@ -1,0 +1,137 @@
+"""How many cells does it take?"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from foretest._counts import require_count
+from foretest._data.cite import read_cells
+from foretest._data.protein_results import read_gene_choices, read_inputs
+from foretest._data.records import POWER, PROTEINS, check_key, new_record, resolve_key, writable_copy
+from foretest._threads import threads
+from foretest.learners.presets import as_learner, stored_learner
+from foretest.prediction.settings import Settings
+from foretest.proteins.cells import Cells
+from foretest.proteins.panel import Panel
+from foretest.simulate.power import power_study
+from foretest.tl._protein_predictability import comparisons
+
+logger = logging.getLogger(__name__)
+
+
+def protein_power(
+    mdata: Any,
+    key: str | None = None,
+    *,
+    n_cells: Sequence[int] = (50, 100, 200, 400, 800, 1600),
+    n_repeats: int = 5,
+    learner: Any = None,
+    rng: int | np.random.Generator | None = 0,
+    n_jobs: int | None = None,
+    key_added: str | None = None,
+    copy: bool = False,
+) -> Any:
+    """Rerun a stored test on fewer cells of each group, and count how many of its discoveries remain.
+
+    Samples come from the cells that made the discoveries, so near a group's full size the curve is high.
+
+    Parameters
+    ----------
+    mdata
+        An object on which `protein_predictability` has run.
+    key
+        That run's `key_added`. Its settings are used again.
+    n_cells
+        The sample sizes. A group takes those below its own size.
+    n_repeats
+        The samples of each size.
+    learner
+        The run's learner, needed only if that was an object and not a name.
+    rng
+        The seed.
+    n_jobs
+        The number of threads; by default, all cores that the process may use.
+    key_added
+        The entry of `uns` to write; by default, `key` and `"_power"`.
+    copy
+        Whether to write to a copy of `mdata` and return it.
+
+    Returns
+    -------
+    The copy if `copy`, and otherwise `None`. `pl.power_curves(mdata)` draws one curve for each group.
+    """
+    key = resolve_key(mdata, key, PROTEINS)
+    check_key(mdata, key_added := key_added or f"{key}_power", POWER)
+    for count in np.atleast_1d(n_cells):
+        require_count("n_cells", count, 20)
+    found, selection, record = read_inputs(mdata, key)
+    params, results = record["params"], record["results"].set_index(["group", "protein", "gene_set"])
+    if params["learner"] == "imputed":
+        raise ValueError(
+            f"The run under key={key!r} tested an imputation, which cannot be retrained on fewer cells."
+        )
+    chosen = as_learner(
+        "learner", stored_learner(params["learner"], learner), width=len(found.gene_columns), loss="squared"
+    )
+    data, generator = read_cells(found, selection, params.get("mask_obs")), np.random.default_rng(rng)
+    sets, known = read_gene_choices(record, found.genes.index)
+    controls = results[results["is_control"]] if "is_control" in results else results[:0]
+    wanted, is_control = (
+        found.protein_names.isin(rows.index.get_level_values("protein")) for rows in (results, controls)
+    )
+    panel = Panel(
+        wanted,
+        is_control,
+        Settings(chosen, params["statistic"], int(params["n_splits"])),
+        int(generator.integers(2**63)),
+    )
+
+    def sample(group: str, n_cells: int, rng: np.random.Generator) -> Cells:
+        return data.cells.take(np.sort(rng.choice(data.groups[group], n_cells, replace=False)))
+
+    def pvalues(group: str, rows: pd.Index, cells: Cells) -> np.ndarray:
+        asked = comparisons(sets, known, group, with_given="n_modules" in params)
+        table = pd.concat([panel.test(cells, each, pool, lambda _: None).table for each in asked])
+        return np.asarray(
+            np.exp(
+                table.set_index([found.protein_names[table["protein"]], "gene_set"])["log_p"].reindex(rows)
+            )
+        )
+
+    curves = []
+    with threads(n_jobs) as pool:
+        for group, hits in results["significant"].groupby("group", sort=False, observed=True):
+            sizes = [size for size in np.atleast_1d(n_cells) if size < len(data.groups.get(group, ()))]
+            if sizes and hits.any():
+                method = {group: partial(pvalues, group, hits.index.droplevel("group"))}
+                options = {
+                    "n_repeats": n_repeats,
+                    "alpha": params["alpha"],
+                    "correction": params["correction"],
+                    "rng": generator,
+                }
+                curves.append(
+                    power_study(
+                        partial(sample, group),
+                        method,
+                        {"n_cells": sizes},
+                        planted=partial(lambda truth, _: truth, hits),
+                        **options,
+                    )
+                )
+    if not curves:
+        raise ValueError(f"No group has both a discovery and more cells than one of n_cells={n_cells}.")
+
+    if copy:
+        mdata = writable_copy(mdata)
+    mdata.uns[key_added] = new_record(
+        POWER, {"key": key, "n_repeats": n_repeats}, results=pd.concat(curves).drop(columns="null_rate")
+    )
+    logger.info("Drew samples from %d groups. Wrote uns[%r].", len(curves), key_added)
+    return mdata if copy else None

@@ -1,0 +1,277 @@
+"""Which surface proteins can RNA predict, in which cells, beyond which genes?"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from foretest._counts import require_count
+from foretest._data.annotations import as_names
+from foretest._data.cite import CiteData, CiteSelection, read_cells
+from foretest._data.gene_choices import (
+    EVERY_GROUP,
+    MOST_SETS,
+    GeneChoice,
+    GeneChooser,
+    for_group,
+    in_any_group,
+)
+from foretest._data.modalities import Modalities, find_modalities
+from foretest._data.protein_results import GIVEN, gene_table, write_results
+from foretest._data.records import PROTEINS, check_key, new_record, writable_copy
+from foretest._progress import progress, scaled
+from foretest._threads import threads
+from foretest.learners.presets import as_learner, describe
+from foretest.prediction.responses import failure_notice
+from foretest.prediction.settings import Settings, Statistic
+from foretest.proteins.genes import coexpression_modules
+from foretest.proteins.panel import Comparison, Panel, PanelResult
+from foretest.proteins.summary import KEYS, by_protein, decided
+from foretest.stats.fdr import Correction, check_error_control
+
+logger = logging.getLogger(__name__)
+
+
+def protein_predictability(
+    mdata: Any,
+    *,
+    rna_mod: str = "rna",
+    protein_mod: str = "prot",
+    groupby: str | None = None,
+    genes: Any = None,
+    given: Any = None,
+    covariates: str | Sequence[str] | None = None,
+    controls: str | ArrayLike | None = None,
+    split_by: str | None = None,
+    n_modules: int | None = None,
+    size_factors: str | None = "auto",
+    layer: str | None = None,
+    protein_layer: str | None = None,
+    mask_var: str | ArrayLike | None = None,
+    mask_obs: str | ArrayLike | None = None,
+    learner: Any = "additive",
+    statistic: Statistic = "covariance",
+    n_splits: int = 5,
+    imputed: str | pd.DataFrame | None = None,
+    predictions: bool | str = False,
+    correction: Correction = "bh",
+    alpha: float = 0.05,
+    rng: int | np.random.Generator | None = 0,
+    n_jobs: int | None = None,
+    key_added: str = "predictability",
+    copy: bool = False,
+) -> Any:
+    """Test whether RNA predicts each protein in held-out cells, beyond depth, covariates and given genes.
+
+    Parameters
+    ----------
+    mdata
+        A MuData object, an AnnData object with proteins in `obsm`, or a 10x matrix with both feature types.
+        Cells are joined on barcode. Counts are normalised; dsb or CLR values are used as they are.
+    rna_mod, protein_mod
+        The two modalities. For an AnnData object, `protein_mod` names the entry of `obsm`.
+    groupby
+        The column of `obs` with cell types. Each is tested on its own.
+    genes
+        What predicts; by default, all genes. One set is a list of names, a boolean column of `var`,
+        `"variable"`, or `"markers"`: each group's top 100 from `sc.tl.rank_genes_groups`, whose key or table
+        also serves. Several are a list of such keys, a categorical column of `var`, or a dict of sets, in
+        which a set may be a dict by cell type.
+    given
+        One set, or a dict by cell type, that the null may use. Its genes are taken out of `genes`.
+    covariates
+        Columns of `obs` or entries of `obsm` to condition on, such as batch.
+    controls
+        The isotype controls: names, or a boolean column of the proteins' `var`. Each protein is conditioned
+        on them and compared with them.
+    split_by
+        The column of `obs` with donors, which are then held out whole.
+    n_modules
+        Cuts `genes`, without any group's `given`, into up to this many co-expression modules to test.
+    size_factors
+        The depth to condition on: `"auto"` for each cell's RNA counts, a column of `obs`, or `None`.
+    layer, protein_layer
+        The layers to use in place of `X`.
+    mask_var
+        The proteins to test: names, booleans, or a boolean column of their `var`.
+    mask_obs
+        The cells to use: a boolean column of `obs`, or booleans.
+    learner, statistic, n_splits
+        As in `prediction_test`. The paper has `"xgboost"`, `"rank_sum"` and 5, with `correction="by"`.
+    imputed
+        Your own predictions, to test in place of a learner: a layer of the proteins, or a table of cells x
+        proteins. It must be NaN, or have no row, for each cell whose proteins its model has seen.
+    predictions
+        Whether to store held-out predictions from the first gene set, or the label of another.
+    correction
+        Benjamini-Hochberg (`"bh"`), Benjamini-Yekutieli (`"by"`) or Storey (`"storey"`), over all rows.
+    alpha
+        The false discovery rate up to which a row is marked significant.
+    rng
+        The seed.
+    n_jobs
+        The number of threads; by default, all cores that the process may use.
+    key_added
+        The prefix of all that is written.
+    copy
+        Whether to write to a copy of `mdata` and return it.
+
+    Returns
+    -------
+    The copy if `copy`, and otherwise `None`. With the default key, `uns["predictability"]["results"]` has one
+    row for each protein, group and gene set, and the proteins' `var` a summary. Read them with `get.results`
+    and `get.drivers`.
+
+    Examples
+    --------
+    >>> import foretest as ft
+    >>> mdata = ft.datasets.simulated_cite()
+    >>> ft.tl.protein_predictability(mdata, groupby="cell_type", controls="isotype_control")
+    >>> bool(ft.get.results(mdata)["exceeds_controls"].iloc[0])
+    True
+    """
+    found = find_modalities(mdata, rna_mod, protein_mod)
+    check_error_control(correction, alpha)
+    check_key(mdata, key_added, PROTEINS)
+    if imputed is not None and (
+        genes is not None
+        or n_modules
+        or predictions
+        or (describe(learner), statistic) != ("additive", "covariance")
+    ):
+        raise ValueError(
+            "imputed takes the place of genes, n_modules, learner, statistic and predictions. Leave those "
+            "out."
+        )
+    chosen = as_learner("learner", learner, width=len(found.gene_columns), loss="squared")
+    settings = Settings(chosen, statistic, n_splits, wants_predictions=imputed is None)
+    is_control = (
+        np.zeros(len(found.protein_names), bool)
+        if controls is None
+        else found.protein_mask("controls", controls)
+    )
+    wanted = np.ones(len(is_control), bool) if mask_var is None else found.protein_mask("mask_var", mask_var)
+    selection = CiteSelection(groupby, as_names(covariates), split_by, size_factors, layer, protein_layer)
+    data, seed = (
+        read_cells(found, selection, mask_obs, imputed),
+        int(np.random.default_rng(rng).integers(2**63)),
+    )
+
+    chooser = GeneChooser(found, None if groupby is None else list(data.groups))
+    sets = chooser.sets(genes) if imputed is None else {"imputed": {}}
+    known = {} if given is None else chooser.one("given", given)
+    if n_modules is not None:
+        sets = _modules(data, sets, known, n_modules, seed)
+    kept = next(iter(sets)) if predictions is True else predictions or None
+    if kept is not None and kept not in sets:
+        raise KeyError(f"predictions={predictions!r} is not among the gene sets {list(sets)}.")
+    panel, results = Panel(wanted, is_control, settings, seed, kept), []
+    with threads(n_jobs) as pool, progress("Testing proteins", len(data.barcodes)) as advance:
+        for group, rows in data.groups.items():
+            cells, asked = (
+                data.cells.take(rows),
+                comparisons(sets, known, group, with_given=n_modules is not None),
+            )
+            results += [
+                (group, panel.test(cells, each, pool, scaled(advance, len(rows) / len(asked))))
+                for each in asked
+            ]
+
+    table, drivers = decided(
+        *_named(results, found), list(found.protein_names[is_control]), correction, alpha
+    )
+    failures = [message for _, result in results for message in result.failures]
+    if notice := failure_notice(failures, len(failures) + int(table["pval"].count()), "tests"):
+        logger.warning(notice)
+    held_out = None if kept is None else np.full(data.cells.proteins.shape, np.nan, np.float32)
+    for group, result in results:
+        if held_out is not None and kept in result.predictions:
+            held_out[data.groups[group]] = result.predictions[kept]
+    params = vars(selection) | {
+        "rna_mod": rna_mod,
+        "protein_mod": found.obsm_key or protein_mod,
+        "mask_obs": None if mask_obs is None else f"{key_added}_mask",
+        "learner": describe(learner) if imputed is None else "imputed",
+        "statistic": statistic,
+        "n_splits": int(n_splits),
+        "n_modules": n_modules,
+        "predictions": kept,
+        "correction": correction,
+        "alpha": float(alpha),
+    }
+    listed = gene_table(sets, known, found.genes.index)
+    record = new_record(
+        PROTEINS,
+        params,
+        results=table,
+        drivers=drivers if len(drivers) else None,
+        genes=listed if len(listed) else None,
+        treatment=data.treatment,
+    )
+
+    if copy:
+        found = find_modalities(mdata := writable_copy(mdata), rna_mod, protein_mod)
+    write_results(found, key_added, record, by_protein(table), data.barcodes, held_out)
+    _report(data, table, key_added, alpha, is_auto=size_factors == "auto")
+    return mdata if copy else None
+
+
+def comparisons(
+    sets: dict[str, GeneChoice], known: GeneChoice, group: str, *, with_given: bool
+) -> list[Comparison]:
+    """Return what to test in a group. Beside modules, the given genes are first tested themselves."""
+    given = for_group(known, group)
+    own = Comparison(
+        {label: np.setdiff1d(for_group(choice, group), given) for label, choice in sets.items()}, given
+    )
+    return [Comparison({GIVEN: given}, given[:0]), own] if with_given and known else [own]
+
+
+def _modules(
+    data: CiteData, sets: dict[str, GeneChoice], known: GeneChoice, n_modules: int, seed: int
+) -> dict[str, GeneChoice]:
+    require_count("n_modules", n_modules, most=MOST_SETS)
+    pool = np.setdiff1d(
+        np.concatenate([in_any_group(choice) for choice in sets.values()]), in_any_group(known)
+    )
+    modules = coexpression_modules(data.cells.expression, pool, n_modules, seed) if len(pool) else []
+    if not modules:
+        raise ValueError("No expressed gene is left to cluster. Pass genes that are not all in given.")
+    return {f"M{number + 1}": {EVERY_GROUP: genes} for number, genes in enumerate(modules)}
+
+
+def _named(results: list[tuple[str, PanelResult]], found: Modalities) -> tuple[pd.DataFrame, pd.DataFrame]:
+    table = pd.concat([result.table.assign(group=group) for group, result in results])
+    table = table.sort_values("protein", kind="stable", ignore_index=True)
+    parts = [part.assign(group=group) for group, result in results for part in result.drivers]
+    drivers = pd.concat(parts) if parts else pd.DataFrame(columns=[*KEYS, "gene", "share", "direction"])
+    proteins, genes = (names.to_numpy(object) for names in (found.protein_names, found.genes.index))
+    return table.assign(protein=proteins[table["protein"]]), drivers.assign(
+        protein=proteins[drivers["protein"].to_numpy(int)], gene=genes[drivers["gene"].to_numpy(int)]
+    )
+
+
+def _report(data: CiteData, table: pd.DataFrame, key: str, alpha: float, *, is_auto: bool) -> None:
+    for reason, count in data.left_out.items():
+        logger.warning("Left out %d cells %s.", count, reason)
+    if is_auto and data.treatment["depth"] != "total RNA counts":
+        logger.warning(
+            "The RNA holds neither counts nor normalised counts, so its depth is unsure. Pass the layer "
+            "with the counts, or total counts as size_factors."
+        )
+    logger.info(
+        "Tested %d of %d rows on %d cells. RNA: %s. Proteins: %s. Depth: %s. %d are significant at an FDR "
+        "of %g. Wrote uns[%r].",
+        table["pval"].count(),
+        len(table),
+        len(data.barcodes),
+        *data.treatment.values(),
+        table["significant"].sum(),
+        alpha,
+        key,
+    )
