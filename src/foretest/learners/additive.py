@@ -13,6 +13,8 @@ from foretest.learners.protocol import Learner, Matrix, Model
 from foretest.learners.ridge import Ridge
 from foretest.learners.terms import Terms, weighted_sum
 
+_DAMPING = 20
+"""A rarely seen feature can coincide with an outlier, which is not worth learning."""
 _MOST_ROUNDS = 20
 _DECISIVE_LOG_FACTOR = 3.0
 _LEAST_GAIN = 0.005
@@ -42,7 +44,7 @@ class Additive(Learner):
 
     def train(self, x: Matrix, y: np.ndarray, nuisance: np.ndarray, seed: int) -> Model:
         """Fit all responses at once."""
-        terms = Terms(x, nuisance, has_curves=self.has_curves)
+        terms = Terms(x, nuisance, has_curves=self.has_curves, damping=_DAMPING)
         if not terms.n_usable:
             return lambda new: np.zeros((new.shape[0], y.shape[1]))
         ridge = Ridge(terms, np.random.default_rng(seed)) if terms.is_usable[0].any() else None

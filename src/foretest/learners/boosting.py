@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from scipy import sparse
 
 from foretest._counts import require_count
 from foretest.learners.protocol import Learner, Matrix, Model
@@ -61,6 +62,11 @@ class XGBoost(Learner):
             objective = "binary:logistic" if binary else "reg:squarederror"
             options = settings | {"objective": objective, "base_score": float(response.mean()), "nthread": 1}
             boosters.append(xgboost.train(options, binned, self.n_estimators))
-        return lambda new: (
-            mean + unit * np.column_stack([booster.inplace_predict(new) for booster in boosters])
-        )
+
+        def predict(new: Matrix) -> np.ndarray:
+            rows = sparse.csr_matrix(new) if sparse.issparse(new) else new
+            return np.asarray(
+                mean + unit * np.column_stack([booster.inplace_predict(rows) for booster in boosters])
+            )
+
+        return predict

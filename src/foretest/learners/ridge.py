@@ -21,14 +21,13 @@ class Ridge:
 
     def __init__(self, terms: Terms, rng: np.random.Generator) -> None:
         self._dof = terms.dof
-        width = int(terms.is_usable[0].sum())
         self._components, self._loadings, eigenvalues = principal_components(terms, _COMPONENTS, rng)
 
         probes = rng.standard_normal((len(self._components), _PROBES), np.float32)
         scores = terms.scores(self._beyond_components(terms.without_nuisance(probes)), 1)
         square_trace = np.square(self._beyond_components(terms.fitted(scores))).sum() / _PROBES
-        trace = width - eigenvalues.sum()
-        has_rest = trace > 1e-3 * width
+        trace = terms.trace - eigenvalues.sum()
+        has_rest = trace > 1e-3 * terms.trace
         rest = min(trace**2 / square_trace, terms.dof - len(eigenvalues)) if has_rest else 0.0
         self._eigenvalues = np.append(np.maximum(eigenvalues, 1e-9), trace / rest if has_rest else np.inf)
         self._dimensions = np.append(np.ones(len(eigenvalues)), rest)

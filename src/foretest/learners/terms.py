@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from foretest._kernel import kernel
-from foretest.learners.matrices import column_sums, dense, times, transposed_times
+from foretest.learners.matrices import column_sums, times, transposed_times
 from foretest.learners.protocol import Matrix
 
 SHAPES = ("line", "step", "bump")
@@ -15,7 +15,6 @@ _SHAPE_SHARES = np.array([0.85, 0.05, 0.1])
 
 _LEAST_NONZERO = 5
 _LARGEST_SCORE = 10.0
-_ROWS_FOR_QUARTILES = 1000
 
 
 class Shapes:
@@ -29,16 +28,7 @@ class Shapes:
         else:
             variance = column_sums(x - mean.astype(x.dtype), 2) / rows
         is_usable = (filled >= _LEAST_NONZERO) & (variance > (4 * np.finfo(x.dtype).eps * mean) ** 2)
-        gain = is_usable / np.sqrt(np.where(is_usable, variance, 1))
-        self._scales = np.array([mean, gain, mean, gain])
-        """The centre and the gain of the line, and those of the curves."""
-
-        # Curves follow the quartiles, which skewed features need. A mostly zero feature has none.
-        spread_out = np.flatnonzero(is_usable & (4 * filled > rows))
-        sample = np.sort(dense(x[:: 1 + rows // _ROWS_FOR_QUARTILES][:, spread_out]), axis=0)
-        low, high = sample[[len(sample) // 4, 3 * len(sample) // 4]].astype(float)
-        is_wide = (high - low) * gain[spread_out] > 0.01
-        self._scales[2:, spread_out[is_wide]] = (low + high)[is_wide] / 2, 1.35 / (high - low)[is_wide]
+        self._scales = np.array([mean, is_usable / np.sqrt(np.where(is_usable, variance, 1))])
 
     def __call__(self, x: Matrix) -> list[Matrix]:
         """Return one matrix for each of `SHAPES`."""
@@ -54,7 +44,10 @@ class Shapes:
 class Terms:
     """Acts as the shapes would after removing the nuisance terms and scaling each column to length 1."""
 
-    def __init__(self, x: Matrix, nuisance: np.ndarray, *, has_curves: bool = True) -> None:
+    def __init__(
+        self, x: Matrix, nuisance: np.ndarray, *, has_curves: bool = True, damping: float = 0
+    ) -> None:
+        """With `damping`, a feature with that many nonzero values gets half its squared length."""
         self.shapes = Shapes(x)
         self.matrices = self.shapes(x)[: None if has_curves else 1]
         self.shares = _SHAPE_SHARES if has_curves else np.ones(1)
@@ -64,6 +57,11 @@ class Terms:
         # Below this share, what the nuisance terms leave cannot be told from rounding.
         self.is_usable = left > 1e-4 * whole
         self.gain = (self.is_usable / np.sqrt(np.where(self.is_usable, left, 1))).astype(np.float32)
+        if damping:
+            filled = column_sums(x, 0)
+            self.gain *= np.sqrt(filled / (filled + damping) * (1 + damping / x.shape[0])).astype(np.float32)
+        self.trace = float(left[0] @ self.gain[0] ** 2)
+        """The sum of the lines' squared lengths."""
 
     @property
     def n_usable(self) -> int:
@@ -106,10 +104,9 @@ def weighted_sum(matrices: list[Matrix], coefficients: np.ndarray) -> np.ndarray
 
 @kernel
 def _shapes_at(value: float, scales: np.ndarray, column: int) -> tuple[float, float, float]:
-    line = min(max((value - scales[0, column]) * scales[1, column], -_LARGEST_SCORE), _LARGEST_SCORE)
-    score = (value - scales[2, column]) * scales[3, column]
-    square = score * score
-    return line, score / np.sqrt(0.5 + square), 1 / (1 + square * (1 + 3 * square)) - 1
+    score = (value - scales[0, column]) * scales[1, column]
+    line, square = min(max(score, -_LARGEST_SCORE), _LARGEST_SCORE), score * score
+    return line, score / np.sqrt(0.5 + square), 1 / (1 + square * (1 + square)) - 1
 
 
 @kernel

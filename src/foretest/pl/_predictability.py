@@ -150,6 +150,12 @@ def predictability(
     )
     if color == "r2":
         axes[0].figure.colorbar(
-            colours, ax=list(axes), label="Held-out $r^2$", aspect=12, fraction=0.04, pad=0.02
+            colours,
+            ax=list(axes),
+            label="Held-out $r^2$",
+            aspect=14,
+            shrink=1 / len(axes) ** 0.7,
+            fraction=0.04,
+            pad=0.02,
         )
     return axes

@@ -79,7 +79,7 @@ def predicted(
     handles = [Line2D([], [], marker="o", linestyle="", color=colour[name]) for name in shown]
     ax.legend(
         handles,
-        [f"{as_text(name, 24)}, $r^2$ = {r2[name]:.2f}" for name in shown],
+        [f"{as_text(name, 24)}, $r^2$ = {r2[name]:z.2f}" for name in shown],
         loc="center left",
         bbox_to_anchor=(1, 0.5),
         frameon=False,
