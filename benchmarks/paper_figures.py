@@ -38,9 +38,11 @@ def filtered(folder, name):
 
 
 def heavy_tails(_, output):
+    trees = ft.learners.XGBoost(n_estimators=15, max_depth=2, learning_rate=0.2, max_bin=16)
+
     def recipe(statistic, n_splits):
         return lambda sample: ft.prediction_test(
-            *sample, learner="xgboost", statistic=statistic, n_splits=n_splits
+            *sample, learner=trees, statistic=statistic, n_splits=n_splits
         )
 
     methods = {

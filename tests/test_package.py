@@ -11,7 +11,19 @@ import foretest as ft
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = [getattr(module, name) for module in (ft.tl, ft.pl, ft.get, ft.datasets) for name in module.__all__]
-DATA = {"adata", "mdata", "key", "genes", "protein", "gene_sets", "sets", "result", "study"}
+DATA = {
+    "adata",
+    "mdata",
+    "key",
+    "genes",
+    "groupby",
+    "modalities",
+    "protein",
+    "gene_sets",
+    "sets",
+    "result",
+    "study",
+}
 
 
 @pytest.mark.parametrize("function", PUBLIC, ids=lambda function: function.__name__)

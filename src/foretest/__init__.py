@@ -6,11 +6,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foretest import datasets, get, learners, pl, simulate, tl
+    from foretest import datasets, fab, get, learners, pl, simulate, tl
     from foretest.prediction.api import prediction_test
     from foretest.prediction.result import PredictionResult
 
-__all__ = ["PredictionResult", "datasets", "get", "learners", "pl", "prediction_test", "simulate", "tl"]
+__all__ = [
+    "PredictionResult",
+    "datasets",
+    "fab",
+    "get",
+    "learners",
+    "pl",
+    "prediction_test",
+    "simulate",
+    "tl",
+]
 
 _HOMES = {"PredictionResult": "prediction.result", "prediction_test": "prediction.api"}
 

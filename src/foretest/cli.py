@@ -59,9 +59,9 @@ def _spatial(options: argparse.Namespace) -> None:
         adata = ft.datasets.simulated_tissue()
     else:
         # Here and not at the top, so that --help does not wait for anndata.
-        from foretest._data.files import read_h5ad
+        from foretest._data.files import read_object
 
-        adata = read_h5ad(options.file)
+        adata = read_object(options.file)
     ft.tl.spatial_variable_genes(
         adata,
         spatial_key=options.spatial_key,

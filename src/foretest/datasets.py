@@ -11,9 +11,10 @@ from anndata import AnnData
 
 from foretest._counts import require_count
 from foretest.simulate.cite import simulate_cite
+from foretest.simulate.experiments import gene_factors, simulate_experiment, simulate_history
 from foretest.simulate.tissue import simulate_tissue
 
-__all__ = ["simulated_cite", "simulated_tissue"]
+__all__ = ["simulated_cite", "simulated_experiment", "simulated_history", "simulated_tissue"]
 
 
 def simulated_tissue(
@@ -47,9 +48,8 @@ def simulated_tissue(
     if min(n_spots, n_genes) < 1 or mean_count <= 0 or not 0 <= spatial_share <= 1:
         raise ValueError("Pass positive n_spots, n_genes and mean_count, and a spatial_share from 0 to 1.")
     tissue = simulate_tissue(n_spots, n_genes, spatial_share, mean_count, np.random.default_rng(rng))
-    adata = AnnData(tissue.counts, obsm={"spatial": 2000 * (tissue.coordinates + 1)})
-    adata.obs_names = [f"spot{number}" for number in range(n_spots)]
-    adata.var_names = [f"gene{number}" for number in range(n_genes)]
+    adata = _named(tissue.counts, "spot")
+    adata.obsm["spatial"] = 2000 * (tissue.coordinates + 1)
     adata.obs["layer"] = pd.Categorical([f"L{layer + 1}" for layer in tissue.layer])
     adata.var["pattern"] = pd.Categorical(tissue.pattern)
     return adata
@@ -90,9 +90,7 @@ def simulated_cite(
     ):
         require_count(name, count)
     sample = simulate_cite(n_cells, n_genes, n_proteins, n_types, mean_count, np.random.default_rng(rng))
-    rna, protein = AnnData(sample.rna), AnnData(sample.proteins)
-    rna.obs_names = protein.obs_names = [f"cell{number}" for number in range(n_cells)]
-    rna.var_names = [f"gene{number}" for number in range(n_genes)]
+    rna, protein = _named(sample.rna, "cell"), _named(sample.proteins, "cell")
     protein.var_names = [
         f"{'IgG' if signal == 'control' else 'Ab'}{number}" for number, signal in enumerate(sample.signal)
     ]
@@ -109,3 +107,70 @@ def simulated_cite(
         # mudata 0.3 announces a change to its defaults, which does not affect this object.
         warnings.simplefilter("ignore", FutureWarning)
         return MuData({"rna": rna, "prot": protein})
+
+
+def simulated_history(
+    *, n_lines: int = 80, n_genes: int = 2000, rng: int | np.random.Generator | None = 0
+) -> dict[str, AnnData]:
+    """Simulate three screens of cell lines x genes for `tl.factorize`.
+
+    Parameters
+    ----------
+    n_lines
+        The number of cell lines. The CRISPR screen lacks a fifth of them.
+    n_genes
+        The number of genes. `simulated_experiment` with as many has the same hidden factors.
+    rng
+        The seed.
+
+    Returns
+    -------
+    `"crispr"` (Gaussian, with gaps), `"expression"` (tobit) and `"mutation"` (probit).
+    """
+    require_count("n_lines", n_lines, 3)
+    require_count("n_genes", n_genes, 2)
+    screens = {
+        name: _named(values, "line")
+        for name, values in simulate_history(n_lines, n_genes, np.random.default_rng(rng)).items()
+    }
+    return screens | {"crispr": screens["crispr"][n_lines // 5 :].copy()}
+
+
+def simulated_experiment(
+    *,
+    n_replicates: int = 3,
+    n_genes: int = 2000,
+    effect_size: float = 1.2,
+    rng: int | np.random.Generator | None = 0,
+) -> AnnData:
+    """Simulate log2 expression of treated and control samples, in which a fifth of the genes respond.
+
+    Parameters
+    ----------
+    n_replicates
+        The samples of each condition.
+    n_genes
+        The number of genes.
+    effect_size
+        About the size of a response; the noise has a standard deviation near 0.5.
+    rng
+        The seed.
+
+    Returns
+    -------
+    `obs["condition"]`, features in `varm["history"]`, and the truth in `var["true_effect"]`.
+    """
+    require_count("n_replicates", n_replicates)
+    require_count("n_genes", n_genes)
+    values, effects = simulate_experiment(n_replicates, n_genes, effect_size, np.random.default_rng(rng))
+    adata = _named(values, "sample")
+    adata.obs["condition"] = pd.Categorical(np.repeat(["control", "treated"], n_replicates))
+    adata.var["true_effect"], adata.varm["history"] = effects, gene_factors(n_genes)
+    return adata
+
+
+def _named(values: Any, row: str) -> AnnData:
+    adata = AnnData(values)
+    adata.obs_names = [f"{row}{number}" for number in range(adata.n_obs)]
+    adata.var_names = [f"gene{number}" for number in range(adata.n_vars)]
+    return adata

@@ -11,10 +11,12 @@ import pandas as pd
 from anndata import AnnData
 
 from foretest._data.annotations import require_key
+from foretest._data.factor_results import read_trace
 from foretest._data.hit_lists import read_hits
 from foretest._data.module_results import read_module_scores
 from foretest._data.protein_results import read_predictions
 from foretest._data.records import (
+    FAB,
     METHODS,
     MODULES,
     POWER,
@@ -35,12 +37,14 @@ from foretest._data.spatial_results import (
     read_slide_table,
 )
 from foretest._threads import threads
+from foretest.fab.power import power_by_effect
 from foretest.spatial.maps import expression_map
 from foretest.spatial.slide import prepare_slide
 
 __all__ = [
     "drivers",
     "expression_maps",
+    "fab_summary",
     "hits",
     "importance",
     "module_scores",
@@ -49,6 +53,7 @@ __all__ = [
     "predictions",
     "results",
     "slides",
+    "trace",
 ]
 
 
@@ -91,6 +96,16 @@ def predictions(mdata: Any, protein: str, *, key: str | None = None) -> pd.DataF
     return read_predictions(mdata, key, protein)
 
 
+def fab_summary(adata: AnnData, key: str | None = None) -> pd.Series:
+    """Return the linking model of a FAB result, what the features explained, and the hits gained and lost."""
+    return pd.Series(stored(adata, key, FAB)["linking"], dtype=object)
+
+
+def trace(result: AnnData) -> pd.DataFrame:
+    """Return the sizes of a factorisation's `signal` and `noise`, by modality, chain and sweep."""
+    return read_trace(result)
+
+
 def hits(
     adata: Any = None, sets: Sequence[str] | Mapping[str, Any] | None = None, *, alpha: float = 0.05
 ) -> dict[str, set[Any]]:
@@ -128,13 +143,20 @@ def power(adata: Any, key: str | None = None) -> pd.DataFrame:
     Parameters
     ----------
     adata
-        An object on which `tl.spatial_power` or `tl.protein_power` has run.
+        An object on which `tl.spatial_power` or `tl.protein_power` has run. After `tl.fab_pvalues`, it is
+        the power of one test by effect size, with the shifts of the genes that have a classical p below 0.05.
     key
         The study's `key_added`, or that of the test that it is about; by default, the only study.
     """
     studies = [name for name in getattr(adata, "uns", ()) if method_of(adata, name) == POWER]
     key = resolve_key(adata, studies[0] if key is None and len(studies) == 1 else key, *TESTS, POWER)
-    if (method := method_of(adata, key)) != POWER and (key := f"{key}_power") not in studies:
+    if (method := method_of(adata, key)) == FAB:
+        # Choosing genes by their FAB p-values would favour those whose shift happened to point right.
+        table = any_table(adata, key).dropna(subset="pval")
+        table = table[table["classical_pval"] <= max(0.05, table["classical_pval"].min())]
+        shifts = (table["shift"] * np.sign(table["effect"])).to_numpy()
+        return power_by_effect(shifts, table["df"].median(), stored(adata, key, FAB)["params"]["alpha"])
+    if method != POWER and (key := f"{key}_power") not in studies:
         tool = "protein_power" if method == PROTEINS else "spatial_power"
         raise KeyError(f"There is no power study under {key!r}. Run ft.tl.{tool} first.")
     return any_table(adata, key)

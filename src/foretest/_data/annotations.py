@@ -12,7 +12,7 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from foretest.spatial.design import curve_basis
+from foretest.stats.splines import curve_basis
 
 MOST_NUMERIC_COVARIATES = 200
 MOST_LEVELS = 2000

@@ -7,7 +7,7 @@ from pathlib import Path
 import anndata
 
 
-def read_h5ad(path: Path) -> anndata.AnnData:
+def read_object(path: Path) -> anndata.AnnData:
     """Read a file, and make its gene names unique so that each can be drawn."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}. Pass an .h5ad file.")

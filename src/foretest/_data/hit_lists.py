@@ -8,27 +8,14 @@ from typing import Any
 import pandas as pd
 
 from foretest._data.annotations import require_key
-from foretest._data.records import ENRICHMENT, PROTEINS, TESTS, method_of, resolve_key
+from foretest._data.records import ENRICHMENT, FAB, PROTEINS, TESTS, method_of, resolve_key
 from foretest._data.results import any_table
-from foretest._data.tables import find_column, read_table
+from foretest._data.tables import NAME_COLUMNS, find_column, read_table
 
 _ADJUSTED = (
     "qval", "qvalue", "q", "padj", "fdr", "adj.P.Val", "adjusted_pvalue", "adjustedPval",
     "pvals_adj", "p_val_adj", "pval_sim_fdr_bh", "pval_norm_fdr_bh",
 )  # fmt: skip
-GENE_COLUMNS = (
-    "gene",
-    "genes",
-    "g",
-    "names",
-    "gene_name",
-    "gene_symbol",
-    "symbol",
-    "gene_id",
-    "id",
-    "feature",
-    "",
-)
 
 
 def read_hits(data: Any, source: Any, alpha: float) -> dict[str, set[Any]]:
@@ -45,6 +32,10 @@ def read_hits(data: Any, source: Any, alpha: float) -> dict[str, set[Any]]:
     table = any_table(data, resolve_key(data, source, *TESTS, ENRICHMENT))
     if method_of(data, source) == PROTEINS:
         parts = table.set_index(["protein", "group"]).groupby("gene_set", sort=False)
+    elif method_of(data, source) == FAB:
+        table = table.set_index("line", append=True) if "line" in table else table
+        kinds = {"FAB": ["gained", "kept"], "classical": ["lost", "kept"]}
+        return {name: set(table.index[table["change"].isin(changes)]) for name, changes in kinds.items()}
     else:
         parts = table.set_index("term").groupby("group", sort=False) if "term" in table else [("", table)]
     return {name: set(part.index[part["significant"]]) for name, part in parts}
@@ -55,7 +46,7 @@ def _foreign_hits(source: Any, alpha: float) -> set[Any]:
     if isinstance(source, PathLike):
         source = read_table(source)
     if isinstance(source, pd.DataFrame):
-        adjusted, genes = find_column(source, _ADJUSTED), find_column(source, GENE_COLUMNS)
+        adjusted, genes = find_column(source, _ADJUSTED), find_column(source, NAME_COLUMNS)
         if adjusted is None:
             raise ValueError(
                 f"A table has no adjusted p-values among {list(source.columns[:12])}. Call that column "

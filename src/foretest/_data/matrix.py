@@ -18,13 +18,27 @@ def matrix_name(layer: str | None) -> str:
     return "X" if layer is None else f"layers[{layer!r}]"
 
 
-def read_matrix(adata: AnnData, layer: str | None) -> sparse.csr_array:
-    """Return `X` or a layer. It may share memory with the user's matrix, and must not be written to."""
+def stored_matrix(adata: AnnData, layer: str | None) -> Any:
+    """Return `X` or a layer in whatever container it has."""
     if layer is not None:
         require_key("layer", layer, "layers", adata.layers)
     source = adata.X if layer is None else adata.layers[layer]
     if source is None:
         raise ValueError("adata.X is empty. Pass the layer that holds the counts as layer.")
+    return source
+
+
+def read_dense(adata: AnnData, layer: str | None) -> np.ndarray:
+    """Return `X` or a layer as floats, for values that are dense by nature. It must not be written to."""
+    source = stored_matrix(adata, layer)
+    if isinstance(source, np.ndarray):
+        return np.asarray(source, _float_type(source.dtype))
+    return np.asarray(read_matrix(adata, layer).toarray())
+
+
+def read_matrix(adata: AnnData, layer: str | None) -> sparse.csr_array:
+    """Return `X` or a layer. It may share memory with the user's matrix, and must not be written to."""
+    source = stored_matrix(adata, layer)
     if hasattr(source, "to_memory"):
         source = source.to_memory()
     if not sparse.issparse(source):

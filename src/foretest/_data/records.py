@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 SPATIAL, PROTEINS, FAB = TESTS = ("spatial_variable_genes", "protein_predictability", "fab_pvalues")
+FACTORS = "factorize"
 MODULES, ENRICHMENT, POWER = "spatial_modules", "enrichment", "power_study"
-METHODS = (*TESTS, MODULES, ENRICHMENT, POWER)
+METHODS = (*TESTS, MODULES, ENRICHMENT, POWER, FACTORS)
 
 
 def method_of(data: Any, key: str) -> str | None:

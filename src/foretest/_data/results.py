@@ -6,11 +6,12 @@ from typing import Any
 
 import pandas as pd
 
+from foretest._data import fab_results
 from foretest._data.module_results import read_modules
-from foretest._data.records import MODULES, SPATIAL, method_of, resolve_key, stored_table
+from foretest._data.records import FAB, MODULES, SPATIAL, method_of, resolve_key, stored_table
 from foretest._data.spatial_results import read_table
 
-_BY_GENE = {SPATIAL: read_table, MODULES: read_modules}
+_BY_GENE = {SPATIAL: read_table, MODULES: read_modules, FAB: fab_results.read_table}
 
 
 def gene_table(adata: Any, key: str) -> pd.DataFrame:

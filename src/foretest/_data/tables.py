@@ -14,18 +14,33 @@ from pathlib import Path
 
 import pandas as pd
 
+NAME_COLUMNS = (
+    "gene",
+    "genes",
+    "g",
+    "names",
+    "gene_name",
+    "gene_symbol",
+    "symbol",
+    "gene_id",
+    "id",
+    "feature",
+    "",
+)
+
 _SEPARATORS = "\t;,| "
 _SAMPLED_ROWS = 200
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+_ENTREZ = re.compile(r" \(\d+\)$")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "-"]
 
 
-def read_text(path: str | PathLike[str]) -> str:
-    """Return a UTF-8 file's text, unpacked if it ends in `.gz`."""
+def read_text(path: str | PathLike[str], lines: int | None = None) -> str:
+    """Return a UTF-8 file's text or its first lines, unpacked if it ends in `.gz`."""
     try:
         with (gzip.open if Path(path).suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            return str(file.read())
+            return "".join(islice(file, lines))
     except (UnicodeDecodeError, gzip.BadGzipFile, EOFError) as error:
         raise ValueError(f"{path} cannot be read as UTF-8 text ({error}). Save it as CSV UTF-8.") from None
 
@@ -43,8 +58,7 @@ def split_rows(text: str, separator: str) -> Iterable[list[str]]:
 
 def read_table(path: str | PathLike[str]) -> pd.DataFrame:
     """Read a delimited file with a header; a title above it, empty rows and empty columns are dropped."""
-    text = read_text(path)
-    separator, width, rows = _layout(text, path)
+    separator, width, rows = _layout(read_text(path, _SAMPLED_ROWS), path)
     is_header = (_width(row) >= width - 1 and any(row[1:]) and not row[0].startswith("#") for row in rows)
     first = next(
         (place for place, found in enumerate(is_header) if found and _names_columns(rows[place], width)), 0
@@ -52,7 +66,9 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
     header = rows[first][: _width(rows[first])]
     # R leaves the column of row names without a heading.
     header = [""] * (len(rows[first]) == width - 1) + header
-    commas = [cell for row in rows[first + 1 :] for cell in row if _DECIMAL_COMMA.fullmatch(cell)]
+    commas = [
+        cell for row in rows[first + 1 :] for cell in row if "," in cell and _DECIMAL_COMMA.fullmatch(cell)
+    ]
     if commas and all(map(_THOUSANDS.fullmatch, commas)):
         raise ValueError(
             f"In {path}, {commas[0]!r} could have a decimal comma or a thousands separator. Save plain "
@@ -60,7 +76,8 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
         )
     try:
         table = pd.read_csv(
-            io.StringIO(text),
+            path,
+            encoding="utf-8-sig",
             sep=separator,
             header=None,
             skiprows=first + 1,
@@ -70,10 +87,11 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
             keep_default_na=False,
             na_values=_MISSING,
             low_memory=False,
-            float_precision="round_trip",
         )
-    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
-        raise ValueError(f"{path} is not one table with a header and rows ({str(error).strip()}).") from None
+    except (pd.errors.ParserError, pd.errors.EmptyDataError, UnicodeDecodeError) as error:
+        raise ValueError(
+            f"{path} is not one UTF-8 table with a header and rows ({str(error).strip()})."
+        ) from None
     table.columns = (header + [""] * table.shape[1])[: table.shape[1]]
     table = table.loc[:, table.notna().any().to_numpy() | (table.columns != "")]
     for place, dtype in enumerate(table.dtypes):
@@ -91,6 +109,29 @@ def find_column(table: pd.DataFrame, names: Sequence[str]) -> str | None:
     """Return the column with the earliest of `names`, whatever its case and punctuation."""
     present = {_plain(column): column for column in reversed(table.columns)}
     return next((present[_plain(name)] for name in names if _plain(name) in present), None)
+
+
+def indexed_by_name(table: pd.DataFrame, argument: str) -> pd.DataFrame:
+    """Make the names the index, unless it holds them already."""
+    if table.index.dtype.kind not in "iu":
+        return table
+    text = [name for name, dtype in table.dtypes.items() if dtype.kind == "O"]
+    column = (
+        find_column(table[text], ("", "sgRNA", *NAME_COLUMNS))
+        if text
+        else find_column(table, NAME_COLUMNS[:-1])
+    )
+    if column is None and not text and isinstance(table.index, pd.RangeIndex):
+        raise ValueError(
+            f"{argument} has no names for its rows. Make them its index, or a column called 'gene'."
+        )
+    column = text[0] if column is None and text else column
+    return table if column is None else table.dropna(subset=[column]).set_index(column)
+
+
+def without_entrez(names: pd.Index) -> pd.Index:
+    """Turn DepMap's `TP53 (7157)` into `TP53`."""
+    return pd.Index([_ENTREZ.sub("", str(name).strip()) for name in names], object)
 
 
 def _plain(name: object) -> str:
@@ -111,7 +152,7 @@ def _layout(text: str, path: object) -> tuple[str, int, list[list[str]]]:
     for separator in _SEPARATORS:
         if separator not in text:
             continue
-        rows = list(islice(split_rows(text, separator), _SAMPLED_ROWS))
+        rows = list(split_rows(text, separator))
         lengths = Counter(len(row) for row in reversed(rows) if any(row))
         if lengths and (usual := lengths.most_common(1)[0])[0] > 1 and 2 * usual[1] >= lengths.total():
             return separator, max(_width(row) for row in rows if len(row) == usual[0]), rows

@@ -59,7 +59,9 @@ class Terms:
         self.gain = (self.is_usable / np.sqrt(np.where(self.is_usable, left, 1))).astype(np.float32)
         if damping:
             filled = column_sums(x, 0)
-            self.gain *= np.sqrt(filled / (filled + damping) * (1 + damping / x.shape[0])).astype(np.float32)
+            self.gain *= (filled / np.hypot(filled, damping) * np.hypot(1, damping / x.shape[0])).astype(
+                np.float32
+            )
         self.trace = float(left[0] @ self.gain[0] ** 2)
         """The sum of the lines' squared lengths."""
 

@@ -12,7 +12,6 @@ from foretest.spatial.lanes import LANES, accumulate, load, store
 
 _DEPTH_STEP = 0.02
 _TYPICAL_SATURATION = 0.5
-_KNOTS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
 @dataclass(frozen=True)
@@ -81,16 +80,6 @@ def build_design(size_factors: np.ndarray, levels: np.ndarray, covariates: np.nd
         basis,
         members,
     )
-
-
-def curve_basis(values: np.ndarray) -> np.ndarray:
-    """Expand one covariate into a natural cubic spline, so that its effect may bend."""
-    knots = np.unique(np.quantile(values, _KNOTS))
-    if len(knots) < 3:
-        return values[:, None]
-    cubes = np.maximum((values[:, None] - knots) / (knots[-1] - knots[0]), 0) ** 3
-    slopes = (cubes[:, :-1] - cubes[:, -1:]) / (knots[-1] - knots[:-1])
-    return np.column_stack([values, slopes[:, :-1] - slopes[:, -1:]])
 
 
 def _renumber(labels: np.ndarray) -> np.ndarray:

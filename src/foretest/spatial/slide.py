@@ -11,7 +11,7 @@ from scipy import sparse
 from foretest._threads import Threads
 from foretest._values import Kind, as_counts, as_quasi_counts, depth_proxies
 from foretest.spatial.covariates import CovariateRemover
-from foretest.spatial.design import Design, build_design, curve_basis
+from foretest.spatial.design import Design, build_design
 from foretest.spatial.geometry import Geometry, arrange
 from foretest.spatial.lanes import by_lane, in_lanes, new_stack
 from foretest.spatial.null_model import NullFit, fit_null
@@ -19,6 +19,7 @@ from foretest.spatial.residuals import fill_values, score_weights, to_residuals
 from foretest.spatial.scales import Scale, build_scales
 from foretest.spatial.size_factors import robust_size_factors
 from foretest.spatial.transpose import by_gene
+from foretest.stats.splines import curve_basis
 
 MIN_SPOTS = 20
 MIN_GENES_FOR_DEPTH = 10

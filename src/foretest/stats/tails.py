@@ -31,6 +31,12 @@ def skewed_log_tail(z: np.ndarray, df: ArrayLike) -> np.ndarray:
     return chi2_log_tail(df + z * np.sqrt(2 * df), df)
 
 
+def t_log_density(t: np.ndarray, df: ArrayLike) -> np.ndarray:
+    """Return the log density of Student's t."""
+    nu = np.minimum(df, 1e12)
+    return np.asarray(-special.betaln(nu / 2, 0.5) - np.log(nu) / 2 - (nu + 1) / 2 * np.log1p(t**2 / nu))
+
+
 def t_log_tail(t: ArrayLike, df: ArrayLike) -> np.ndarray:
     """Return log P(T > t) for Student's t, also where SciPy's `logsf` underflows."""
     t, df = np.broadcast_arrays(np.asarray(t, float), np.minimum(df, 1e12))
@@ -38,9 +44,10 @@ def t_log_tail(t: ArrayLike, df: ArrayLike) -> np.ndarray:
     log_tail = np.asarray(np.log(np.maximum(tail, 1e-300)))
     if (is_far := tail < 1e-280).any():
         far, nu = np.minimum(t[is_far], 1e150), df[is_far]
-        log_density = -special.betaln(nu / 2, 0.5) - np.log(nu) / 2 - (nu + 1) / 2 * np.log1p(far**2 / nu)
         # Mills' ratio, with the next term of its series.
-        log_tail[is_far] = log_density + np.log(1 / far + far / nu) + np.log1p(-nu / (nu + 2) / far**2)
+        log_tail[is_far] = (
+            t_log_density(far, nu) + np.log(1 / far + far / nu) + np.log1p(-nu / (nu + 2) / far**2)
+        )
     return log_tail
 
 

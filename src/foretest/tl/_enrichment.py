@@ -137,6 +137,10 @@ def enrichment(
 def _hits(adata: AnnData, key: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Return which genes were tested, and which of them make up each list."""
     table = gene_table(adata, key)
+    if "line" in table:
+        raise ValueError(
+            f"key={key!r} has a result for each gene and cell line. Test one line's genes first."
+        )
     if method_of(adata, key) == MODULES:
         modules = table["module"]
         hits = {name: (modules == name).to_numpy() for name in modules.cat.categories}

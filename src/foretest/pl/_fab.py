@@ -1,0 +1,144 @@
+"""What the features changed."""
+
+from __future__ import annotations
+
+import numpy as np
+from anndata import AnnData
+from matplotlib.axes import Axes
+
+from foretest._counts import require_count
+from foretest._data.records import FAB, TESTS, resolve_key, stored
+from foretest._data.results import any_table
+from foretest.pl._labels import label_column
+from foretest.pl._style import COLOURS, GREY, as_text, new_axes
+
+_MOST_DOTS = 30_000
+
+
+def fab_gain(adata: AnnData, key: str | None = None, *, n_labels: int = 8, ax: Axes | None = None) -> Axes:
+    """Draw each q-value with features against that without, and name the genes that moved most.
+
+    The axes end a little past the last mover, and stronger genes lie on that edge.
+
+    Parameters
+    ----------
+    adata
+        An object on which `tl.fab_pvalues` has run.
+    key
+        That run's `key_added`.
+    n_labels
+        How many gained, and how many lost, genes to name.
+    ax
+        The axes to draw on; by default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+    """
+    require_count("n_labels", n_labels, 0, 12)
+    key = resolve_key(adata, key, FAB)
+    table, line = (
+        any_table(adata, key).dropna(subset="pval"),
+        -np.log10(stored(adata, key, FAB)["params"]["alpha"]),
+    )
+    points, change = (
+        -np.log10(np.maximum(table[["classical_qval", "qval"]].to_numpy(), 1e-300)),
+        table["change"].to_numpy(),
+    )
+    edge = 1.15 * max(points[np.isin(change, ["gained", "lost"])].max(initial=0), 2.2 * line)
+    points = np.minimum(points, edge)
+
+    ax = new_axes(ax, 5.2, 4.6)
+    ax.axline((0, 0), slope=1, color="0.3", linewidth=0.8)
+    for draw in (ax.axhline, ax.axvline):
+        draw(line, color="0.5", linewidth=0.8, linestyle=":")
+    kinds = {
+        "": ("neither", GREY),
+        "kept": ("both", "0.35"),
+        "gained": ("gained", COLOURS[0]),
+        "lost": ("lost", COLOURS[5]),
+    }
+    for kind, (label, colour) in kinds.items():
+        rows = np.flatnonzero(change == kind)
+        ax.scatter(
+            *points[rows[:: 1 + len(rows) // _MOST_DOTS]].T,
+            s=8,
+            color=colour,
+            linewidth=0,
+            label=f"{label} ({len(rows):,})",
+            rasterized=True,
+        )
+        if kind in ("gained", "lost"):
+            top = rows[np.argsort(-np.abs(np.diff(points[rows])[:, 0]), kind="stable")[:n_labels]]
+            names = (
+                [f"{gene}, {cell_line}" for gene, cell_line in table["line"].iloc[top].items()]
+                if "line" in table
+                else table.index[top]
+            )
+            corner = (-0.03 * edge, edge) if kind == "gained" else (0.72 * edge, 0.055 * edge * len(top))
+            label_column(ax, points[top], [as_text(name, 20) for name in names], corner, 0.055 * edge, colour)
+    ax.set(
+        xlabel=r"Classical $-\log_{10} q$",
+        ylabel=r"FAB $-\log_{10} q$",
+        xlim=(-0.05 * edge, 1.03 * edge),
+        ylim=(-0.03 * edge, 1.03 * edge),
+    )
+    ax.legend(
+        frameon=False,
+        ncols=4,
+        loc="lower center",
+        bbox_to_anchor=(0.45, 1),
+        fontsize="small",
+        handletextpad=0,
+        columnspacing=0.6,
+        markerscale=2,
+    )
+    return ax
+
+
+def discoveries(
+    adata: AnnData, key: str | None = None, *, max_fdr: float = 0.2, ax: Axes | None = None
+) -> Axes:
+    """Draw the number of discoveries against the false discovery rate; for FAB, with and without features.
+
+    Parameters
+    ----------
+    adata
+        An object on which any test has run.
+    key
+        That run's `key_added`.
+    max_fdr
+        Where the horizontal axis ends.
+    ax
+        The axes to draw on; by default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+    """
+    if not 0 < max_fdr <= 1:
+        raise ValueError(f"max_fdr={max_fdr!r}: pass a rate above 0, up to 1.")
+    table, rates = any_table(adata, resolve_key(adata, key, *TESTS)), np.linspace(0, max_fdr, 400)
+    ax = new_axes(ax, 4, 3.2)
+    for column, label, colour, style in (
+        ("qval", "FAB", COLOURS[0], "-"),
+        ("classical_qval", "classical", COLOURS[1], "--"),
+    ):
+        if column in table:
+            qvalues = table[column].to_numpy()
+            ax.plot(
+                rates,
+                np.searchsorted(np.sort(qvalues[qvalues <= max_fdr]), rates, "right"),
+                style,
+                color=colour,
+                label=label,
+            )
+    ax.set(
+        xlabel="False discovery rate",
+        ylabel="Discoveries",
+        xlim=(0, max_fdr),
+        ylim=(0, max(ax.get_ylim()[1], 1)),
+    )
+    if "classical_qval" in table:
+        ax.legend(frameon=False, loc="best")
+    return ax

@@ -1,0 +1,1 @@
+"""Bayesian factorisation of cell lines x genes x modalities, by Gibbs sampling."""
