@@ -29,8 +29,10 @@ def sizes():
 
 
 def boosting():
-    for mean_count in (0.3, 3):
-        mdata = ft.datasets.simulated_cite(n_cells=3000, n_genes=2000, n_proteins=12, mean_count=mean_count)
+    for n_cells, n_genes, mean_count in ((1000, 1000, 3), (1000, 5000, 0.08), (6000, 2000, 0.25)):
+        mdata = ft.datasets.simulated_cite(
+            n_cells=n_cells, n_genes=n_genes, n_proteins=20, mean_count=mean_count
+        )
         counts, y = mdata["rna"].X.toarray(), np.log1p(mdata["prot"].X)
         x = np.log1p(counts * np.median(counts.sum(1)) / counts.sum(1, keepdims=True))
         model, rng = xgboost.XGBRegressor(**vars(ft.learners.XGBoost())), np.random.default_rng(0)
@@ -43,8 +45,8 @@ def boosting():
         ft.tl.protein_predictability(mdata, learner="xgboost", statistic="rank_sum", correction="by")
         plain, ours = middle - start, time.perf_counter() - middle
         print(
-            f"{np.mean(x > 0):.0%} filled: plain loop {plain:.1f} s, foretest {ours:.1f} s, "
-            f"{plain / ours:.1f}x",
+            f"{n_cells:,} x {n_genes:,}, {np.mean(x > 0):.0%} filled: plain loop {plain:.1f} s, foretest "
+            f"{ours:.1f} s, {plain / ours:.1f}x",
             flush=True,
         )
 

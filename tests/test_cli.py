@@ -32,7 +32,7 @@ def test_a_file_is_tested_and_left_alone(example, tmp_path, capsys):
     ("arguments", "message"),
     [
         (["absent.h5ad"], "no file absent.h5ad"),
-        (["foreign.h5"], "cannot be read as h5ad"),
+        (["foreign.h5ad"], "cannot be read as h5ad"),
         (["mine.h5ad", "--layer", "counts"], "layer='counts' is not in"),
         (["mine.h5ad", "--figure", "absent/maps.png"], "folder absent does not exist"),
         (["mine.h5ad", "--figure", "mine.h5ad"], "h5ad"),
@@ -41,7 +41,7 @@ def test_a_file_is_tested_and_left_alone(example, tmp_path, capsys):
 def test_errors_are_one_line(plain, tmp_path, capsys, arguments, message):
     plain.write_h5ad("mine.h5ad")
     saved = (tmp_path / "mine.h5ad").read_bytes()
-    with h5py.File("foreign.h5", "w") as file:
+    with h5py.File("foreign.h5ad", "w") as file:
         file["matrix"] = [1]
     assert main(["spatial", *arguments]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]

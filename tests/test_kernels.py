@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from foretest._threads import threads
+from foretest._transpose import by_gene
 from foretest.spatial.autocorrelation import AutocorrelationTest
 from foretest.spatial.components import expression_components, pearson_counts
 from foretest.spatial.held_out import HeldOutFit
@@ -18,7 +19,6 @@ from foretest.spatial.products import weighted_sums
 from foretest.spatial.residuals import fill_values, score_gain
 from foretest.spatial.scales import REACH
 from foretest.spatial.slide import SlideData, prepare_slide
-from foretest.spatial.transpose import by_gene
 from tissues import draw, null_means, wave
 
 SPOTS, GENES = 700, 2 * LANES

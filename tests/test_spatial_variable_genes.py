@@ -193,7 +193,7 @@ def test_shuffles_stay_within_slide_and_level(example):
 
 def test_a_long_run_shows_progress(example, monkeypatch, capsys):
     run(example)
-    monkeypatch.setattr("foretest.tl._progress._DELAY_SECONDS", 0)
+    monkeypatch.setattr("foretest._progress._DELAY_SECONDS", 0)
     capsys.readouterr()
     run(example)
     assert "Testing genes" in capsys.readouterr().err

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
+
+from foretest._cluster import active_client, run_on
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,10 +25,22 @@ class Threads:
 
     pool: ThreadPoolExecutor
     count: int
+    cluster: Any = None
+    """The user's dask client, to which `spread` sends its tasks."""
 
     def map(self, task: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Run `task` on each item and return the results in order."""
         return list(self.pool.map(task, items))
+
+    def spread(
+        self, task: Callable[[Any, Item], Result], shared: Any, items: Iterable[Item]
+    ) -> Iterator[Result]:
+        """Yield `task(shared, item)` in order, from dask's workers if there are any."""
+        return (
+            run_on(self.cluster, task, shared, items)
+            if self.cluster
+            else self.pool.map(partial(task, shared), items)
+        )
 
     def ranges(self, length: int) -> list[tuple[int, int]]:
         """Cut `range(length)` into one piece for each thread."""
@@ -49,12 +63,12 @@ def _thread_count(n_jobs: int | None) -> int:
 
 
 @contextmanager
-def threads(n_jobs: int | None) -> Iterator[Threads]:
+def threads(n_jobs: int | None, *, is_local: bool = False) -> Iterator[Threads]:
     """Open a pool. Ctrl-C or an error drops the tasks that have not started."""
     count = _thread_count(n_jobs)
     pool = ThreadPoolExecutor(count, thread_name_prefix="foretest")
     with _native_pools().limit(limits=1, user_api="blas"):
         try:
-            yield Threads(pool, count)
+            yield Threads(pool, count, None if is_local else active_client())
         finally:
             pool.shutdown(cancel_futures=True)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from scipy import sparse
+
+from foretest._disk import is_on_disk, map_rows, row_blocks, stacked
 
 Kind = Literal["counts", "normalised counts", "log-normalised counts", "other values"]
 
@@ -32,7 +35,9 @@ def as_counts(matrix: sparse.csr_array, *, undo_normalisation: bool) -> tuple[sp
     sample = matrix[filled[:: max(1, len(filled) // _SAMPLED_SPOTS)]]
     # A few fractions among counts, such as one stain or an ambient correction, leave them counts.
     if np.mean(sample.data == np.rint(sample.data)) > 0.5:
-        return matrix.astype(np.float32, copy=False), "counts"
+        return matrix if matrix.dtype == np.float32 else map_rows(
+            lambda part: part.astype(np.float32), matrix
+        ), "counts"
     # Normalising keeps zeros. Without any, the values were shifted, and multiples would mislead.
     has_zeros = matrix.nnz < matrix.shape[0] * matrix.shape[1]
     for kind, inverse in _INVERSES if undo_normalisation and has_zeros else ():
@@ -47,10 +52,7 @@ def as_counts(matrix: sparse.csr_array, *, undo_normalisation: bool) -> tuple[sp
             if len(informative)
             else sample.nnz > 2 * sample.shape[0] and multiples.max() < 2
         ):
-            counts = _in_units_of_smallest(matrix, inverse)
-            whole = np.rint(counts.data)
-            np.copyto(counts.data, whole, where=np.abs(counts.data - whole) < 0.05)
-            return counts, kind
+            return map_rows(partial(_recovered, inverse=inverse), matrix), kind
     return matrix, "other values"
 
 
@@ -60,26 +62,40 @@ def as_quasi_counts(matrix: sparse.csc_array) -> sparse.csc_array:
     Neither changes the test. The shift makes scaled data sparse again and spares float32 a large
     offset; the scale lets the code for counts serve.
     """
-    columns = []
     step = max(1, 2**22 // matrix.shape[0])
-    for first in range(0, matrix.shape[1], step):
-        part = matrix[:, first : first + step].astype(float)
-        lowest = part.min(0).toarray().ravel()
-        if lowest.any():
-            part = sparse.csc_array(part.toarray() - lowest)
-        mean = part.mean(0)
-        variance = part.power(2).mean(0) - mean**2
-        part.data *= np.repeat(mean / np.maximum(variance, 1e-300), np.diff(part.indptr))
-        columns.append(part.astype(np.float32))
-    return sparse.hstack(columns, format="csc")
+    parts = (
+        _shifted_and_scaled(matrix[:, first : first + step].astype(float)).T
+        for first in range(0, matrix.shape[1], step)
+    )
+    return stacked(parts, may_spill=is_on_disk(matrix)).T
+
+
+def _shifted_and_scaled(part: sparse.csc_array) -> sparse.csc_array:
+    lowest = part.min(0).toarray().ravel()
+    if lowest.any():
+        part = sparse.csc_array(part.toarray() - lowest)
+    mean = part.mean(0)
+    variance = part.power(2).mean(0) - mean**2
+    part.data *= np.repeat(mean / np.maximum(variance, 1e-300), np.diff(part.indptr))
+    return part.astype(np.float32)
 
 
 def depth_proxies(values: sparse.csc_array) -> list[np.ndarray]:
     """Return what still shows depth after any normalisation: the genes detected, and their sum."""
-    detected = np.bincount(values.indices, minlength=values.shape[0])
+    detected, totals = np.zeros((2, values.shape[0]))
+    for part in row_blocks(values.T):
+        detected += np.bincount(part.indices, minlength=len(detected))
+        totals += np.bincount(part.indices, part.data, len(detected))
     if detected.mean() > 0.9 * np.count_nonzero(np.diff(values.indptr)):
         return []
-    return [detected + 1.0, values @ np.ones(values.shape[1]) + 1]
+    return [detected + 1, totals + 1]
+
+
+def _recovered(matrix: sparse.csr_array, inverse: Callable[[np.ndarray], np.ndarray]) -> sparse.csr_array:
+    counts = _in_units_of_smallest(matrix, inverse)
+    whole = np.rint(counts.data)
+    np.copyto(counts.data, whole, where=np.abs(counts.data - whole) < 0.05)
+    return counts
 
 
 def _in_units_of_smallest(

@@ -11,6 +11,7 @@ import pandas as pd
 from anndata import AnnData
 
 from foretest._data.annotations import require_key
+from foretest._data.containers import readable
 from foretest._data.factor_results import read_trace
 from foretest._data.hit_lists import read_hits
 from foretest._data.module_results import read_module_scores
@@ -74,7 +75,7 @@ def results(adata: Any, key: str | None = None, *, per_slide: bool = False) -> p
     A copy. Results for genes are indexed by gene, and what was not tested comes last. The manual's page
     on results explains the columns.
     """
-    key = resolve_key(adata, key, *METHODS)
+    adata, key = readable(adata), resolve_key(adata, key, *METHODS)
     table = read_slide_table(adata, key) if per_slide else any_table(adata, key)
     if "membership" in table:
         return table.dropna().sort_values(["module", "membership"], ascending=[True, False])
@@ -223,6 +224,7 @@ def expression_maps(
     names = list(dict.fromkeys([genes] if isinstance(genes, str) else genes))
     if not names:
         raise ValueError("genes is empty. Pass at least one name from adata.var_names.")
+    adata = readable(adata)
     columns = [_position(adata, name) for name in names]
     reader = SlideReader(adata, read_selection(adata, key))
     labels = [label for label in slides(adata, key).index if label in reader.labels]

@@ -17,6 +17,7 @@ from foretest._data.annotations import (
     require_key,
 )
 from foretest._data.modalities import Modalities
+from foretest._disk import take_rows
 from foretest.proteins.cells import Cells, absent_from_batch, log_expression, log_proteins, on_protein_scale
 
 ALL_CELLS = "all"
@@ -72,7 +73,7 @@ def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imput
     if not is_filled.any():
         raise ValueError("No cell has RNA counts, proteins and a group. Check mask_obs, groupby and layer.")
     rows = rows[is_filled]
-    expression, depths, kind = log_expression(expression if is_filled.all() else expression[is_filled])
+    expression, depths, kind = log_expression(take_rows(expression, np.flatnonzero(is_filled)))
     if not isinstance(given_depth, str):
         depths = [] if given_depth is None else [given_depth[is_filled]]
 

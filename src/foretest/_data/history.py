@@ -11,6 +11,7 @@ import pandas as pd
 from anndata import AnnData
 
 from foretest._data.annotations import as_floats
+from foretest._data.containers import readable
 from foretest._data.files import read_object
 from foretest._data.matrix import read_dense
 from foretest._data.tables import find_column, read_table, without_entrez
@@ -23,7 +24,7 @@ def read_history(name: str, source: Any) -> pd.DataFrame:
         source = (
             read_object(Path(source)) if Path(source).suffix in (".h5ad", ".zarr") else read_table(source)
         )
-    if isinstance(source, AnnData):
+    if isinstance(source := readable(source), AnnData):
         table = pd.DataFrame(read_dense(source, None), source.obs_names, source.var_names)
     elif isinstance(source, pd.DataFrame):
         table = _numbers_by_line(name, source)

@@ -9,8 +9,8 @@ from anndata import AnnData
 from scipy import sparse
 
 from foretest._data.annotations import require_key
-
-_BLOCK_ENTRIES = 2**23
+from foretest._data.blocks import float_type, read_in_blocks
+from foretest._disk import take_rows
 
 
 def matrix_name(layer: str | None) -> str:
@@ -32,24 +32,20 @@ def read_dense(adata: AnnData, layer: str | None) -> np.ndarray:
     """Return `X` or a layer as floats, for values that are dense by nature. It must not be written to."""
     source = stored_matrix(adata, layer)
     if isinstance(source, np.ndarray):
-        return np.asarray(source, _float_type(source.dtype))
+        return np.asarray(source, float_type(source.dtype))
     return np.asarray(read_matrix(adata, layer).toarray())
 
 
 def read_matrix(adata: AnnData, layer: str | None) -> sparse.csr_array:
     """Return `X` or a layer. It may share memory with the user's matrix, and must not be written to."""
     source = stored_matrix(adata, layer)
-    if hasattr(source, "to_memory"):
-        source = source.to_memory()
     if not sparse.issparse(source):
-        step = max(1, _BLOCK_ENTRIES // adata.n_vars)
-        blocks = [_sparse_block(source[first : first + step]) for first in range(0, adata.n_obs, step)]
-        source = sparse.vstack(blocks, format="csr")
+        return read_in_blocks(source)
     matrix = sparse.csr_array(source)
     if not matrix.has_canonical_format:
-        matrix = matrix.astype(_float_type(matrix.dtype), copy=True)
+        matrix = matrix.astype(float_type(matrix.dtype), copy=True)
         matrix.sum_duplicates()
-    values = matrix.data.astype(_float_type(matrix.dtype), copy=False)
+    values = matrix.data.astype(float_type(matrix.dtype), copy=False)
     return sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
 
 
@@ -57,7 +53,7 @@ def clean_rows(
     matrix: sparse.csr_array, rows: np.ndarray, adata: AnnData, layer: str | None
 ) -> sparse.csr_array:
     """Return the `rows` without stored zeros, or name a value that is not finite."""
-    part = matrix if np.array_equal(rows, np.arange(matrix.shape[0])) else matrix[rows]
+    part = take_rows(matrix, rows)
     lowest, highest = part.data.min(initial=1), part.data.max(initial=1)
     if not np.isfinite([lowest, highest]).all():
         bad = np.flatnonzero(~np.isfinite(part.data))
@@ -71,12 +67,3 @@ def clean_rows(
         part = part.copy()
         part.eliminate_zeros()
     return part
-
-
-def _float_type(dtype: np.dtype[Any]) -> type:
-    return np.float64 if dtype == np.float64 else np.float32
-
-
-def _sparse_block(block: Any) -> sparse.csr_array:
-    block = block.compute() if hasattr(block, "compute") else block
-    return sparse.csr_array(block.astype(_float_type(block.dtype), copy=False))

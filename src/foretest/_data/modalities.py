@@ -13,6 +13,7 @@ from scipy import sparse
 
 from foretest._data.annotations import as_floats, read_mask, require_key
 from foretest._data.matrix import clean_rows, read_matrix
+from foretest._disk import map_rows
 
 _ANTIBODY, _GENE = "Antibody Capture", "Gene Expression"
 
@@ -100,7 +101,11 @@ class Modalities:
         matrix = clean_rows(
             read_matrix(self.rna, layer), self.rna.obs_names.get_indexer(barcodes), self.rna, layer
         )
-        return matrix if len(self.gene_columns) == self.rna.n_vars else matrix[:, self.gene_columns]
+        return (
+            matrix
+            if len(self.gene_columns) == self.rna.n_vars
+            else map_rows(lambda part: part[:, self.gene_columns], matrix)
+        )
 
     def proteins(self, layer: str | None, barcodes: pd.Index) -> np.ndarray:
         """Return cells x proteins, with NaN where a value is missing."""

@@ -30,6 +30,8 @@ def check_key(data: Any, key: str, method: str) -> None:
 
 def resolve_key(data: Any, key: str | None, *methods: str) -> str:
     """Return `key` if one of `methods` wrote it; without one, their default key or their only result."""
+    if hasattr(data, "tables"):
+        raise TypeError("Results lie in a SpatialData object's table. Pass that, as sdata.tables[name].")
     if not hasattr(data, "uns"):
         raise TypeError(f"adata must be an AnnData or MuData object, not a {type(data).__name__}.")
     found = [name for name in data.uns if method_of(data, name) in methods]
@@ -78,13 +80,3 @@ def storable(table: pd.DataFrame) -> pd.DataFrame:
 def labels(values: Any, order: list[str]) -> pd.Categorical:
     """Return a column for `obs` or `var` that every version of anndata writes."""
     return pd.Categorical(values, pd.Index(order, object))
-
-
-def writable_copy(adata: Any) -> Any:
-    """Copy an object, also one that is backed by a file."""
-    if hasattr(adata, "mod") and adata.isbacked:
-        raise ValueError(
-            "copy=True cannot copy a backed MuData object. Leave it out: results go to memory, not to the "
-            "file."
-        )
-    return adata.to_memory(copy=True) if adata.isbacked else adata.copy()

@@ -12,6 +12,7 @@ from scipy import sparse
 
 from foretest._data.annotations import read_labels, read_numbers, read_size_factors, require_key
 from foretest._data.matrix import clean_rows, matrix_name, read_dense, read_matrix
+from foretest._disk import row_blocks
 from foretest._values import as_counts
 from foretest.fab.estimates import STATUSES, Estimates
 from foretest.fab.normalisation import LEAST_COUNT, effective_sizes, log_cpm
@@ -170,7 +171,9 @@ def _values(
         matrix, kind = as_counts(
             clean_rows(read_matrix(adata, layer), rows, adata, layer), undo_normalisation=True
         )
-        sums = (members @ matrix).toarray()
+        sums, first = np.zeros((members.shape[0], matrix.shape[1])), 0
+        for part in row_blocks(matrix):
+            sums, first = sums + members[:, first : first + part.shape[0]] @ part, first + part.shape[0]
         return (sums / members.sum(1)[:, None], False) if kind == "other values" else (sums, True)
     values = members @ read_dense(adata, layer)[rows]
     if np.isinf(values).any():

@@ -10,6 +10,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from foretest import _disk
 from foretest._data.annotations import (
     as_floats,
     read_covariates,
@@ -39,24 +40,15 @@ class Selection:
     mask_obs: np.ndarray
 
 
-def require_anndata(adata: object) -> None:
-    """Refuse what is not an AnnData object with spots and genes."""
-    if not isinstance(adata, AnnData):
-        raise TypeError(
-            f"adata must be an AnnData object, not a {type(adata).__name__}. Pass one table or modality."
-        )
-    if not min(adata.shape):
-        raise ValueError(
-            f"adata has {adata.n_obs} spots and {adata.n_vars} genes. Check how it was filtered."
-        )
-
-
 class SlideReader:
     """Checks the annotations at once, and reads one slide's values at a time."""
 
-    def __init__(self, adata: AnnData, selection: Selection) -> None:
+    def __init__(self, adata: AnnData, selection: Selection, coordinates: np.ndarray | None = None) -> None:
+        """`coordinates` take the place of those in `obsm`."""
         self._adata, self._layer = adata, selection.layer
-        self._coordinates = _read_coordinates(adata, selection.spatial_key)
+        self._coordinates = (
+            _read_coordinates(adata, selection.spatial_key) if coordinates is None else coordinates
+        )
         located = selection.mask_obs & np.isfinite(self._coordinates @ np.ones(self._coordinates.shape[1]))
         self.n_unlocated = int(selection.mask_obs.sum() - located.sum())
         self._rows = rows = np.flatnonzero(located)
@@ -83,6 +75,14 @@ class SlideReader:
     def labels(self) -> list[str]:
         """The slides that have selected spots."""
         return list(self._members)
+
+    @property
+    def has_small_slides(self) -> bool:
+        """Whether there are several slides, and each is small enough to send to a worker whole."""
+        entries = np.diff(self._matrix.indptr)
+        return len(self._members) > 1 and all(
+            8 * entries[self.rows(label)].sum() <= _disk.MEMORY_BYTES for label in self._members
+        )
 
     def rows(self, label: str) -> np.ndarray:
         """Return the positions in `obs` of a slide's spots."""

@@ -9,7 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from foretest._counts import require_count
+from foretest.learners.matrices import dense
 from foretest.learners.protocol import Learner, Matrix, Model
+
+_ROWS_FOR_BINS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +36,6 @@ class XGBoost(Learner):
     learning_rate: float = 0.1
     max_bin: int = 32
 
-    # XGBoost reads absent entries as missing. The test passes one container to both fit and prediction.
     takes_sparse: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -44,14 +46,20 @@ class XGBoost(Learner):
             raise ValueError(f"learning_rate={self.learning_rate!r}: pass a number above 0, up to 1.")
 
     def responses_per_task(self, observations: int) -> int:
-        """Binning costs about as much as one response."""
-        return 32
+        """Binning costs about half as much as one response."""
+        return 16
 
     def train(self, x: Matrix, y: np.ndarray, nuisance: np.ndarray, seed: int) -> Model:
         """Fit responses of 0 and 1 by cross-entropy, and others by squared error."""
         import xgboost
 
-        binned = xgboost.QuantileDMatrix(x, max_bin=self.max_bin, nthread=1)
+        # The bins come from dense rows. Among stored values alone, a sparse gene would get many times more.
+        sample = dense(x[:: 1 + x.shape[0] // _ROWS_FOR_BINS] if sparse.issparse(x) else x)
+        binned = xgboost.QuantileDMatrix(sample, max_bin=self.max_bin, nthread=1)
+        # XGBoost reads absent entries as missing, so fit and prediction must use one container.
+        container = sparse.csr_matrix if sparse.issparse(x) else dense
+        if sparse.issparse(x):
+            binned = xgboost.QuantileDMatrix(container(x), ref=binned, max_bin=self.max_bin, nthread=1)
         settings = {"max_depth": self.max_depth, "eta": self.learning_rate, "max_bin": self.max_bin}
         is_binary = (y.min(0) == 0) & (y.max(0) == 1) & (y == y.round()).all(0)
         # XGBoost has single precision, and will not split for a gain below 1e-6.
@@ -64,7 +72,7 @@ class XGBoost(Learner):
             boosters.append(xgboost.train(options, binned, self.n_estimators))
 
         def predict(new: Matrix) -> np.ndarray:
-            rows = sparse.csr_matrix(new) if sparse.issparse(new) else new
+            rows = container(new)
             return np.asarray(
                 mean + unit * np.column_stack([booster.inplace_predict(rows) for booster in boosters])
             )

@@ -60,8 +60,10 @@ def fab_gain(adata: AnnData, key: str | None = None, *, n_labels: int = 8, ax: A
     }
     for kind, (label, colour) in kinds.items():
         rows = np.flatnonzero(change == kind)
+        drawn = rows[:: 1 + len(rows) // _MOST_DOTS]
         ax.scatter(
-            *points[rows[:: 1 + len(rows) // _MOST_DOTS]].T,
+            points[drawn, 0],
+            points[drawn, 1],
             s=8,
             color=colour,
             linewidth=0,

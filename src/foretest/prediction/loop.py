@@ -53,7 +53,7 @@ def split_fit_test(
         min(stage.size for stage in stages),
     )
     judged = len(stages)
-    stages += [first_fold(splits[0])] * settings.wants_predictions
+    stages += [first_fold(splits[0])] * settings.predicts_all
     step = settings.learner.responses_per_task(len(y) // 2)
     blocks = np.split(np.arange(y.shape[1]), range(step, y.shape[1], step))
 
@@ -83,7 +83,8 @@ def split_fit_test(
                 predictions[index][np.ix_(stages[number].test, part)] += outcome.predictions
         advance(len(part) / (len(stages) * y.shape[1]))
     if settings.wants_predictions:
-        predictions /= np.bincount(np.concatenate([stage.test for stage in stages]))[:, None]
+        times = np.bincount(np.concatenate([stage.test for stage in stages]), minlength=len(y))
+        predictions /= np.where(times, times, np.nan)[:, None]
     if not failures and np.isnan(log_p[..., :judged]).all():
         raise TooFewObservationsError(
             "Too few held-out groups, and too few observations within them, are left to judge by."
@@ -131,18 +132,25 @@ def _results(
 ) -> Iterator[tuple[int, StageResult]]:
     """Yield each result with the number of its stage."""
     tasks = [(number, block) for block in blocks for number in range(len(stages))]
-    if settings.is_foreign:
+    shared, items = (
+        (data, stages, settings),
+        ((number, y[:, block[0] : block[-1] + 1], block) for number, block in tasks),
+    )
+    if settings.is_foreign and not threads.cluster:
         from joblib import Parallel, delayed
 
         # Starting a process takes about as long as this many quick fits.
-        n_jobs = threads.count if len(stages) * y.shape[1] * len(data.sets) >= _FITS_WORTH_PROCESSES else 1
-        calls = (
-            delayed(run_stage)(data, y[:, block], block, stages[number], settings) for number, block in tasks
-        )
-        results = Parallel(n_jobs, return_as="generator", mmap_mode="c")(calls)
+        is_long = len(stages) * y.shape[1] * len(data.sets) >= _FITS_WORTH_PROCESSES
+        parallel = Parallel(threads.count if is_long else 1, return_as="generator", mmap_mode="c")
+        results = parallel(delayed(_run_task)(shared, item) for item in items)
     else:
-        results = threads.pool.map(
-            lambda task: run_stage(data, y[:, task[1]], task[1], stages[task[0]], settings), tasks
-        )
+        results = threads.spread(_run_task, shared, items)
     for (number, _), parts in zip(tasks, results, strict=True):
         yield from ((number, part) for part in parts)
+
+
+def _run_task(
+    shared: tuple[Predictors, list[Stage], Settings], item: tuple[int, np.ndarray, np.ndarray]
+) -> list[StageResult]:
+    (data, stages, settings), (number, y, responses) = shared, item
+    return run_stage(data, y, responses, stages[number], settings)

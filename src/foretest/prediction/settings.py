@@ -61,6 +61,8 @@ class Settings:
     n_permutations: int | None = None
     wants_importance: bool = False
     wants_predictions: bool = False
+    predicts_all: bool = False
+    """Whether one more fit ensures that every observation has a held-out prediction."""
 
     def __post_init__(self) -> None:
         for name, value, kind in (("statistic", self.statistic, Statistic), ("loss", self.loss, Loss)):

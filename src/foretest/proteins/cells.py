@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import sparse
 
+from foretest._disk import map_rows, row_blocks
+from foretest._threads import threads
+from foretest._transpose import by_gene
 from foretest._values import Kind, as_counts, as_quasi_counts, depth_proxies
 
 _SURELY_SEEN = 20
@@ -51,13 +55,22 @@ def log_expression(matrix: sparse.csr_array) -> tuple[sparse.csr_array, list[np.
     """Return log1p of counts at the median depth, or other values as they are, and what shows depth."""
     counts, kind = as_counts(matrix, undo_normalisation=True)
     if kind == "other values":
-        return matrix, depth_proxies(as_quasi_counts(matrix.tocsc())), kind
-    totals = counts @ np.ones(counts.shape[1])
+        with threads(1) as pool:
+            return (
+                matrix,
+                depth_proxies(as_quasi_counts(by_gene(matrix, np.arange(matrix.shape[0]), pool)[0])),
+                kind,
+            )
+    totals = np.concatenate([part @ np.ones(part.shape[1]) for part in row_blocks(counts)])
+    return map_rows(partial(_log_normalised, depth=np.median(totals)), counts), [totals], kind
+
+
+def _log_normalised(counts: sparse.csr_array, depth: float) -> sparse.csr_array:
     values = np.repeat(
-        (np.median(totals[totals > 0]) / np.maximum(totals, 1e-9)).astype(np.float32), np.diff(counts.indptr)
+        np.float32(depth) / (counts @ np.ones(counts.shape[1], np.float32)), np.diff(counts.indptr)
     )
     np.log1p(np.multiply(values, counts.data, out=values), out=values)
-    return sparse.csr_array((values, counts.indices, counts.indptr), counts.shape), [totals], kind
+    return sparse.csr_array((values, counts.indices, counts.indptr), counts.shape)
 
 
 def log_proteins(values: np.ndarray) -> tuple[np.ndarray, bool]:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from foretest._threads import Threads
+from foretest._transpose import only_genes
 from foretest.spatial.autocorrelation import AutocorrelationTest
 from foretest.spatial.components import expression_components, pearson_counts
 from foretest.spatial.held_out import HeldOutFit
@@ -15,7 +18,7 @@ from foretest.spatial.lanes import LANES
 from foretest.spatial.niches import NicheTest
 from foretest.spatial.null_model import MIN_DETECTED, NullFit
 from foretest.spatial.patterns import NESTED_SIZES, PatternTest, find_patterns
-from foretest.spatial.scanner import Scanner
+from foretest.spatial.scanner import Findings, Scanner
 from foretest.spatial.slide import Slide
 from foretest.stats.combination import adaptive_combination
 
@@ -66,7 +69,21 @@ def scan_slide(
     estimated_r2 = np.full((count, scales), np.nan)
     combined, length_scale = np.full((2, count), np.nan)
     tasks = [(part, patterns) for genes, patterns in groups for part in _parts(genes, slide)]
-    findings = threads.pool.map(lambda task: scanner.scan(*task), tasks)
+    if threads.cluster:
+        shared = (
+            replace(slide, values=only_genes(slide.values, tested[:0])),
+            autocorrelation,
+            niches.result(),
+            groups,
+        )
+        items = (
+            (part, only_genes(slide.values, part), number)
+            for number, (genes, _) in enumerate(groups)
+            for part in _parts(genes, slide)
+        )
+        findings = threads.spread(_scan_on_worker, shared, items)
+    else:
+        findings = threads.pool.map(lambda task: scanner.scan(*task), tasks)
     for (genes, _), found in zip(tasks, findings, strict=True):
         log_p[genes], estimated_r2[genes], length_scale[genes] = found
         advance(len(genes) / len(tested))
@@ -79,6 +96,11 @@ def scan_slide(
     return SlideResult(
         gene_status(slide, wanted), combined, r2, length_scale, log_p[:, :scales], slide.widths
     )
+
+
+def _scan_on_worker(shared: tuple[Any, ...], item: tuple[np.ndarray, sparse.csc_array, int]) -> Findings:
+    (slide, autocorrelation, niches, groups), (genes, values, group) = shared, item
+    return Scanner(replace(slide, values=values), autocorrelation, niches).scan(genes, groups[group][1])
 
 
 def gene_status(slide: Slide, wanted: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from foretest._threads import Threads
+from foretest._transpose import by_gene
 from foretest._values import Kind, as_counts, as_quasi_counts, depth_proxies
 from foretest.spatial.covariates import CovariateRemover
 from foretest.spatial.design import Design, build_design
@@ -18,7 +19,6 @@ from foretest.spatial.null_model import NullFit, fit_null
 from foretest.spatial.residuals import fill_values, score_weights, to_residuals
 from foretest.spatial.scales import Scale, build_scales
 from foretest.spatial.size_factors import robust_size_factors
-from foretest.spatial.transpose import by_gene
 from foretest.stats.splines import curve_basis
 
 MIN_SPOTS = 20

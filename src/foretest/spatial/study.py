@@ -9,6 +9,7 @@ import numpy as np
 
 from foretest._progress import scaled
 from foretest._threads import Threads
+from foretest._threads import threads as threads_here
 from foretest.prediction.settings import Settings
 from foretest.spatial.learned import scan_with_learner
 from foretest.spatial.scan import SlideResult, scan_slide
@@ -76,18 +77,26 @@ def scan_study(
     threads: Threads,
     advance: Callable[[float], object],
     settings: Settings | None,
+    *,
+    spreads_slides: bool = False,
 ) -> Study:
     """Test the genes that `wanted` marks, by the smoother unless `settings` name a learner.
 
-    `advance` is told the progress, in spots.
+    `advance` is told the progress, in spots. A cluster gets whole slides with `spreads_slides`, and otherwise
+    genes.
     """
-    study = Study([], {})
-    for data in slides:
-        try:
-            study.slides.append(_scan(data, wanted, seed, threads, advance, settings))
-        except UntestableSlideError as error:
-            study.skipped[data.label] = str(error)
-            advance(len(data.coordinates))
+    study, task = Study([], {}), (wanted, seed, settings)
+    if threads.cluster and spreads_slides:
+        outcomes = threads.spread(_scan_on_worker, task, slides)
+    else:
+        outcomes = (_scan(data, *task, threads, advance) for data in slides)
+    for label, spots, outcome in outcomes:
+        if isinstance(outcome, str):
+            study.skipped[label] = outcome
+        else:
+            study.slides.append(outcome)
+        if isinstance(outcome, str) or (threads.cluster and spreads_slides):
+            advance(spots)
     if not study.slides:
         reason = next(iter(study.skipped.values()))
         raise ValueError(
@@ -96,15 +105,26 @@ def scan_study(
     return study
 
 
+def _scan_on_worker(
+    task: tuple[np.ndarray, int, Settings | None], data: SlideData
+) -> tuple[str, int, TestedSlide | str]:
+    with threads_here(1, is_local=True) as pool:
+        return _scan(data, *task, pool, lambda _: None)
+
+
 def _scan(
     data: SlideData,
     wanted: np.ndarray,
     seed: int,
+    settings: Settings | None,
     threads: Threads,
     advance: Callable[[float], object],
-    settings: Settings | None,
-) -> TestedSlide:
-    slide = prepare_slide(data, threads)
+) -> tuple[str, int, TestedSlide | str]:
+    """Return the slide's label and size, and its result or why it has none."""
+    try:
+        slide = prepare_slide(data, threads)
+    except UntestableSlideError as error:
+        return data.label, len(data.coordinates), str(error)
     # Each slide starts from the same seed, so its result does not depend on the others.
     advance = scaled(advance, len(data.coordinates))
     if settings is None:
@@ -113,7 +133,8 @@ def _scan(
         result = scan_with_learner(
             slide, data.coordinates[slide.rows], wanted, settings, seed, threads, advance
         )
-    return TestedSlide(data.label, len(slide.rows), slide.kind, _depth_handling(data, slide), result)
+    tested = TestedSlide(data.label, len(slide.rows), slide.kind, _depth_handling(data, slide), result)
+    return data.label, len(data.coordinates), tested
 
 
 def _depth_handling(data: SlideData, slide: Slide) -> str:

@@ -13,9 +13,10 @@ SEEN, MISSING, BELOW_ZERO, ABOVE_ZERO = range(4)
 def normal_above(bound: float, rng: np.random.Generator) -> float:
     """Draw a standard normal above a bound; in the tail, from Robert's (1995) exponential proposal."""
     if bound < 0.3:
-        while (draw := rng.standard_normal()) <= bound:
-            pass
-        return draw
+        while True:
+            draw = rng.standard_normal()
+            if draw > bound:
+                return draw
     rate = (bound + np.sqrt(bound * bound + 4)) / 2
     while True:
         draw = bound + rng.standard_exponential() / rate

@@ -12,6 +12,7 @@ from anndata import AnnData
 
 from foretest._counts import require_count
 from foretest._data.annotations import require_key
+from foretest._data.containers import readable, require_anndata, table_of, writing
 from foretest._data.gene_sets import GO_ID, read_gene_sets, read_obo
 from foretest._data.records import (
     ENRICHMENT,
@@ -23,10 +24,8 @@ from foretest._data.records import (
     new_record,
     resolve_key,
     stored,
-    writable_copy,
 )
 from foretest._data.results import gene_table
-from foretest._data.slides import require_anndata
 from foretest.enrichment.terms import Terms
 from foretest.stats.fdr import Correction, check_error_control
 
@@ -34,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 def enrichment(
-    adata: AnnData,
+    adata: Any,
     gene_sets: Any,
     *,
     key: str | None = None,
@@ -46,6 +45,7 @@ def enrichment(
     correction: Correction = "bh",
     alpha: float = 0.05,
     key_added: str = "enrichment",
+    table_key: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
     """Test which gene sets are over-represented among the significant genes, and cluster those that repeat.
@@ -78,6 +78,8 @@ def enrichment(
         The false discovery rate up to which a term is marked significant.
     key_added
         The entry of `uns` to write.
+    table_key
+        The table of a SpatialData object, if it has several. With `copy`, that table's copy is returned.
     copy
         Whether to write to a copy of `adata` and return it.
 
@@ -85,6 +87,7 @@ def enrichment(
     -------
     The copy if `copy`, and otherwise `None`. `get.results(adata, "enrichment")` returns the table.
     """
+    adata = readable(target := table_of(adata, table_key))
     require_anndata(adata)
     check_error_control(correction, alpha)
     check_key(adata, key_added, ENRICHMENT)
@@ -111,8 +114,6 @@ def enrichment(
     }
     table = pd.concat(tables, names=["group"]).reset_index("group")
 
-    if copy:
-        adata = writable_copy(adata)
     params = {
         "key": key,
         "min_size": min_size,
@@ -122,7 +123,8 @@ def enrichment(
         "alpha": float(alpha),
         "compared_by": "shared genes" if obo is None else "meaning",
     }
-    adata.uns[key_added] = new_record(ENRICHMENT, params, results=table)
+    with writing(target, copy=copy) as adata:
+        adata.uns[key_added] = new_record(ENRICHMENT, params, results=table)
     logger.info(
         "Tested %d of %d sets among %d genes; %d rows are significant. Wrote uns[%r].",
         len(table) // len(hits),

@@ -13,13 +13,13 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 
 from foretest._data.annotations import as_names, read_mask
+from foretest._data.containers import readable, require_anndata, table_of, writing
 from foretest._data.effect_grids import grid_from_matrix, grid_from_replicates
 from foretest._data.effect_tables import read_effects
 from foretest._data.fab_results import write_results
-from foretest._data.records import FAB, check_key, storable, writable_copy
+from foretest._data.records import FAB, check_key, storable
 from foretest._data.samples import Comparison, estimate_effects
 from foretest._data.side_information import read_side_information
-from foretest._data.slides import require_anndata
 from foretest._data.tables import indexed_by_name, read_table
 from foretest._threads import threads
 from foretest.fab.analysis import analyse
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 def fab_pvalues(
-    adata: AnnData | pd.DataFrame | str | PathLike[str],
+    adata: Any,
     groupby: str | None = None,
     *,
     features: Any,
@@ -53,6 +53,7 @@ def fab_pvalues(
     alpha: float = 0.05,
     n_jobs: int | None = None,
     key_added: str = "fab",
+    table_key: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
     """Test each gene's effect, leaning to the side that features and the other genes predict.
@@ -105,6 +106,8 @@ def fab_pvalues(
         The number of threads; by default, all cores that the process may use.
     key_added
         The prefix of all that is written.
+    table_key
+        The table of a SpatialData object, if it has several. With `copy`, that table's copy is returned.
     copy
         Whether to write to a copy of `adata` and return it.
 
@@ -123,6 +126,7 @@ def fab_pvalues(
     >>> bool(ft.get.fab_summary(adata)["features_helped"])
     True
     """
+    adata = readable(target := table_of(adata, table_key))
     check_error_control(correction, alpha)
     if linking not in ("robust", "textbook"):
         raise ValueError(f"linking={linking!r} is unknown; choose 'robust' or 'textbook'.")
@@ -179,8 +183,6 @@ def fab_pvalues(
             alpha=alpha,
         )
 
-    if copy and not is_table:
-        data = writable_copy(data)
     params = {
         "groupby": groupby,
         "covariates": comparison.covariates,
@@ -192,7 +194,8 @@ def fab_pvalues(
         "correction": correction,
         "alpha": float(alpha),
     }
-    write_results(data, key_added, analysis, params | described, lines)
+    with writing(data if is_table else target, copy=copy and not is_table) as data:
+        write_results(data, key_added, analysis, params | described, lines)
     _report(analysis.summary, described, key_added)
     return data if copy or is_table else None
 

@@ -9,8 +9,8 @@ import numpy as np
 from anndata import AnnData
 
 from foretest._counts import require_count
-from foretest._data.records import writable_copy
-from foretest._data.slides import SlideReader, require_anndata
+from foretest._data.containers import readable, require_anndata, table_of, writing
+from foretest._data.slides import SlideReader
 from foretest._data.spatial_results import read_record, read_selection, read_table, write_null
 from foretest._progress import progress
 from foretest._threads import threads
@@ -23,13 +23,14 @@ logger = logging.getLogger(__name__)
 
 
 def null_pvalues(
-    adata: AnnData,
+    adata: Any,
     key: str = "svg",
     *,
     n_shuffles: int = 5,
     learner: Any = None,
     rng: int | np.random.Generator | None = 0,
     n_jobs: int | None = None,
+    table_key: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
     """Rerun a stored spatial test with positions shuffled within slide and covariate level.
@@ -51,6 +52,8 @@ def null_pvalues(
         The seed for the shuffles.
     n_jobs
         The number of threads; by default, all cores that the process may use.
+    table_key
+        The table of a SpatialData object, if it has several. With `copy`, that table's copy is returned.
     copy
         Whether to write to a copy of `adata` and return it.
 
@@ -59,6 +62,7 @@ def null_pvalues(
     The copy if `copy`, and otherwise `None`. With the default key, `varm["svg_null_pval"]` holds
     genes x shuffles.
     """
+    adata = readable(target := table_of(adata, table_key))
     require_anndata(adata)
     require_count("n_shuffles", n_shuffles)
     params = {"learner": "smoother", "statistic": "covariance"} | read_record(adata, key)["params"]
@@ -71,12 +75,21 @@ def null_pvalues(
     with threads(n_jobs) as pool, progress("Testing shuffles", n_shuffles * slides.n_spots) as advance:
         for _ in range(n_shuffles):
             seed = int(generator.integers(2**63))
-            runs.append(scan_study(slides.shuffled(generator), wanted, seed, pool, advance, settings).log_p)
+            runs.append(
+                scan_study(
+                    slides.shuffled(generator),
+                    wanted,
+                    seed,
+                    pool,
+                    advance,
+                    settings,
+                    spreads_slides=bool(pool.cluster) and slides.has_small_slides,
+                ).log_p
+            )
     pvalues = to_pvalues(np.column_stack(runs))
 
-    if copy:
-        adata = writable_copy(adata)
-    write_null(adata, key, pvalues)
+    with writing(target, copy=copy) as adata:
+        write_null(adata, key, pvalues)
     share = (pvalues <= 0.05).sum() / max((pvalues <= 1).sum(), 1)
     logger.info(
         "In %d shuffles, %.1f%% of p-values were below 0.05. Wrote varm['%s_null_pval'].",

@@ -12,8 +12,9 @@ import pandas as pd
 
 from foretest._counts import require_count
 from foretest._data.cite import read_cells
+from foretest._data.containers import readable, table_of, writing
 from foretest._data.protein_results import read_gene_choices, read_inputs
-from foretest._data.records import POWER, PROTEINS, check_key, new_record, resolve_key, writable_copy
+from foretest._data.records import POWER, PROTEINS, check_key, new_record, resolve_key
 from foretest._threads import threads
 from foretest.learners.presets import as_learner, stored_learner
 from foretest.prediction.settings import Settings
@@ -35,6 +36,7 @@ def protein_power(
     rng: int | np.random.Generator | None = 0,
     n_jobs: int | None = None,
     key_added: str | None = None,
+    table_key: str | None = None,
     copy: bool = False,
 ) -> Any:
     """Rerun a stored test on fewer cells of each group, and count how many of its discoveries remain.
@@ -59,6 +61,8 @@ def protein_power(
         The number of threads; by default, all cores that the process may use.
     key_added
         The entry of `uns` to write; by default, `key` and `"_power"`.
+    table_key
+        The table of a SpatialData object, if it has several. With `copy`, that table's copy is returned.
     copy
         Whether to write to a copy of `mdata` and return it.
 
@@ -66,6 +70,7 @@ def protein_power(
     -------
     The copy if `copy`, and otherwise `None`. `pl.power_curves(mdata)` draws one curve for each group.
     """
+    mdata = readable(target := table_of(mdata, table_key))
     key = resolve_key(mdata, key, PROTEINS)
     check_key(mdata, key_added := key_added or f"{key}_power", POWER)
     for count in np.atleast_1d(n_cells):
@@ -128,10 +133,9 @@ def protein_power(
     if not curves:
         raise ValueError(f"No group has both a discovery and more cells than one of n_cells={n_cells}.")
 
-    if copy:
-        mdata = writable_copy(mdata)
-    mdata.uns[key_added] = new_record(
-        POWER, {"key": key, "n_repeats": n_repeats}, results=pd.concat(curves).drop(columns="null_rate")
-    )
+    with writing(target, copy=copy) as mdata:
+        mdata.uns[key_added] = new_record(
+            POWER, {"key": key, "n_repeats": n_repeats}, results=pd.concat(curves).drop(columns="null_rate")
+        )
     logger.info("Drew samples from %d groups. Wrote uns[%r].", len(curves), key_added)
     return mdata if copy else None

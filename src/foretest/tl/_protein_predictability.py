@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from foretest._counts import require_count
 from foretest._data.annotations import as_names
 from foretest._data.cite import CiteData, CiteSelection, read_cells
+from foretest._data.containers import readable, table_of, writing
 from foretest._data.gene_choices import (
     EVERY_GROUP,
     MOST_SETS,
@@ -23,7 +24,8 @@ from foretest._data.gene_choices import (
 )
 from foretest._data.modalities import Modalities, find_modalities
 from foretest._data.protein_results import GIVEN, gene_table, write_results
-from foretest._data.records import PROTEINS, check_key, new_record, writable_copy
+from foretest._data.records import PROTEINS, check_key, new_record
+from foretest._disk import is_on_disk
 from foretest._progress import progress, scaled
 from foretest._threads import threads
 from foretest.learners.presets import as_learner, describe
@@ -64,6 +66,7 @@ def protein_predictability(
     rng: int | np.random.Generator | None = 0,
     n_jobs: int | None = None,
     key_added: str = "predictability",
+    table_key: str | None = None,
     copy: bool = False,
 ) -> Any:
     """Test whether RNA predicts each protein in held-out cells, beyond depth, covariates and given genes.
@@ -118,6 +121,8 @@ def protein_predictability(
         The number of threads; by default, all cores that the process may use.
     key_added
         The prefix of all that is written.
+    table_key
+        The table of a SpatialData object, if it has several. With `copy`, that table's copy is returned.
     copy
         Whether to write to a copy of `mdata` and return it.
 
@@ -135,6 +140,7 @@ def protein_predictability(
     >>> bool(ft.get.results(mdata)["exceeds_controls"].iloc[0])
     True
     """
+    mdata = readable(target := table_of(mdata, table_key))
     found = find_modalities(mdata, rna_mod, protein_mod)
     check_error_control(correction, alpha)
     check_key(mdata, key_added, PROTEINS)
@@ -149,7 +155,9 @@ def protein_predictability(
             "out."
         )
     chosen = as_learner("learner", learner, width=len(found.gene_columns), loss="squared")
-    settings = Settings(chosen, statistic, n_splits, wants_predictions=imputed is None)
+    settings = Settings(
+        chosen, statistic, n_splits, wants_predictions=imputed is None, predicts_all=bool(predictions)
+    )
     is_control = (
         np.zeros(len(found.protein_names), bool)
         if controls is None
@@ -162,6 +170,11 @@ def protein_predictability(
         int(np.random.default_rng(rng).integers(2**63)),
     )
 
+    if is_on_disk(data.cells.expression) and 2 * max(map(len, data.groups.values())) > len(data.barcodes):
+        logger.warning(
+            "Learning needs a group's counts in memory, and one group has most cells. groupby, genes or "
+            "mask_obs would need less."
+        )
     chooser = GeneChooser(found, None if groupby is None else list(data.groups))
     sets = chooser.sets(genes) if imputed is None else {"imputed": {}}
     known = {} if given is None else chooser.one("given", given)
@@ -214,9 +227,15 @@ def protein_predictability(
         treatment=data.treatment,
     )
 
-    if copy:
-        found = find_modalities(mdata := writable_copy(mdata), rna_mod, protein_mod)
-    write_results(found, key_added, record, by_protein(table), data.barcodes, held_out)
+    with writing(target, copy=copy) as mdata:
+        write_results(
+            find_modalities(mdata, rna_mod, protein_mod),
+            key_added,
+            record,
+            by_protein(table),
+            data.barcodes,
+            held_out,
+        )
     _report(data, table, key_added, alpha, is_auto=size_factors == "auto")
     return mdata if copy else None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
@@ -10,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from foretest._counts import require_count
 from foretest._data.annotations import read_mask
+from foretest._data.containers import readable, require_anndata, table_of, writing
 from foretest._data.module_results import write_modules
-from foretest._data.records import MODULES, check_key, method_of, writable_copy
-from foretest._data.slides import SlideReader, require_anndata
+from foretest._data.records import MODULES, check_key, method_of
+from foretest._data.slides import SlideReader
 from foretest._data.spatial_results import read_record, read_selection, read_table
 from foretest._threads import threads
 from foretest.spatial.modules import PROFILE_SPOTS, map_profiles, module_scores
@@ -25,7 +27,7 @@ MOST_MODULES = 100
 
 
 def spatial_modules(
-    adata: AnnData,
+    adata: Any,
     key: str = "svg",
     *,
     n_modules: int | None = None,
@@ -33,6 +35,7 @@ def spatial_modules(
     rng: int | np.random.Generator | None = 0,
     n_jobs: int | None = None,
     key_added: str = "module",
+    table_key: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
     """Group the significant genes by their fitted maps, and score each module at each spot.
@@ -56,6 +59,8 @@ def spatial_modules(
         The number of threads; by default, all cores that the process may use.
     key_added
         The prefix of all that is written.
+    table_key
+        The table of a SpatialData object, if it has several. With `copy`, that table's copy is returned.
     copy
         Whether to write to a copy of `adata` and return it.
 
@@ -65,6 +70,7 @@ def spatial_modules(
     `var["module_membership"]` is its correlation with the rest, and `obsm["module_scores"]` holds the mean
     of each module's standardised maps.
     """
+    adata = readable(target := table_of(adata, table_key))
     require_anndata(adata)
     check_key(adata, key_added, MODULES)
     if key_added in adata.var and not method_of(adata, key_added):
@@ -108,9 +114,8 @@ def spatial_modules(
             slide = slide if len(labels) == 1 else prepare_slide(reader.read(label), pool)
             scores[reader.rows(label)[slide.rows]] = module_scores(slide, genes, weights, pool)
 
-    if copy:
-        adata = writable_copy(adata)
-    write_modules(adata, key_added, module, membership, scores, {"key": key, "n_modules": n_modules})
+    with writing(target, copy=copy) as adata:
+        write_modules(adata, key_added, module, membership, scores, {"key": key, "n_modules": n_modules})
     logger.info(
         "Put %d of %d genes into %d modules. Wrote var[%r] and obsm[%r].",
         np.count_nonzero(module >= 0),

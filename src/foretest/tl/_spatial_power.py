@@ -12,9 +12,11 @@ from numpy.typing import ArrayLike
 
 from foretest._counts import require_count
 from foretest._data.annotations import read_mask
+from foretest._data.containers import readable, require_anndata, table_of, writing
+from foretest._data.elements import centroids
 from foretest._data.matrix import matrix_name
-from foretest._data.records import POWER, check_key, new_record, writable_copy
-from foretest._data.slides import WHOLE_OBJECT, Selection, SlideReader, require_anndata, simulated_slide
+from foretest._data.records import POWER, check_key, new_record
+from foretest._data.slides import WHOLE_OBJECT, Selection, SlideReader, simulated_slide
 from foretest._threads import threads
 from foretest.simulate.designs import Pattern
 from foretest.simulate.power import power_study
@@ -30,7 +32,7 @@ MOST_SPOTS = 5_000_000
 
 
 def spatial_power(
-    adata: AnnData,
+    adata: Any,
     *,
     fold_change: float | Sequence[float] = (1.25, 1.5, 2, 3, 5),
     depth: float | Sequence[float] = 1,
@@ -48,6 +50,7 @@ def spatial_power(
     rng: int | np.random.Generator | None = 0,
     n_jobs: int | None = None,
     key_added: str = "svg_power",
+    table_key: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
     """Plan an experiment: simulate slides like this one, and count what `spatial_variable_genes` finds.
@@ -86,6 +89,8 @@ def spatial_power(
         The number of threads; by default, all cores that the process may use.
     key_added
         The entry of `uns` to write.
+    table_key
+        The table of a SpatialData object, if it has several. With `copy`, that table's copy is returned.
     copy
         Whether to write to a copy of `adata` and return it.
 
@@ -94,6 +99,7 @@ def spatial_power(
     The copy if `copy`, and otherwise `None`. `get.results(adata, "svg_power")` returns the table of
     `simulate.power_study`, and `pl.power_curves(adata)` draws it.
     """
+    container, adata = adata, readable(target := table_of(adata, table_key))
     require_anndata(adata)
     check_key(adata, key_added, POWER)
     require_count("n_genes", n_genes, 10, 100_000)
@@ -101,9 +107,13 @@ def spatial_power(
         require_count("n_spots", count, 20, MOST_SPOTS)
     if not (np.append(fold_change, depth) > 0).all():
         raise ValueError(f"fold_change={fold_change!r} and depth={depth!r} are ratios, and must be positive.")
-    data = SlideReader(
-        adata, Selection(spatial_key, None, [], "auto", layer, read_mask(adata, "obs", mask_obs))
-    ).read(WHOLE_OBJECT)
+    coordinates = (
+        centroids(container, adata, None)
+        if container is not target and spatial_key not in adata.obsm
+        else None
+    )
+    selection = Selection(spatial_key, None, [], "auto", layer, read_mask(adata, "obs", mask_obs))
+    data = SlideReader(adata, selection, coordinates).read(WHOLE_OBJECT)
 
     with threads(n_jobs) as pool:
         slide = prepare_slide(data, pool)
@@ -143,9 +153,8 @@ def spatial_power(
             rng=rng,
         )
 
-    if copy:
-        adata = writable_copy(adata)
     params = {"n_genes": n_genes, "n_repeats": n_repeats, "correction": correction, "alpha": float(alpha)}
-    adata.uns[key_added] = new_record(POWER, params, results=table)
+    with writing(target, copy=copy) as adata:
+        adata.uns[key_added] = new_record(POWER, params, results=table)
     logger.info("Imitated %d genes on %d spots. Wrote uns[%r].", len(models), len(slide.rows), key_added)
     return adata if copy else None

@@ -11,9 +11,11 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 
 from foretest._data.annotations import as_names, read_mask
+from foretest._data.containers import readable, require_anndata, table_of, writing
+from foretest._data.elements import centroids, region_column
 from foretest._data.matrix import matrix_name
-from foretest._data.records import SPATIAL, check_key, writable_copy
-from foretest._data.slides import Selection, SlideReader, require_anndata
+from foretest._data.records import SPATIAL, check_key
+from foretest._data.slides import Selection, SlideReader
 from foretest._data.spatial_results import read_table, write_results
 from foretest._progress import progress
 from foretest._threads import threads
@@ -28,10 +30,11 @@ logger = logging.getLogger(__name__)
 
 
 def spatial_variable_genes(
-    adata: AnnData,
+    adata: Any,
     *,
     spatial_key: str = "spatial",
     library_key: str | None = None,
+    coordinate_system: str | None = None,
     covariates: str | Sequence[str] | None = None,
     size_factors: str | None = "auto",
     layer: str | None = None,
@@ -46,6 +49,7 @@ def spatial_variable_genes(
     rng: int | np.random.Generator | None = 0,
     n_jobs: int | None = None,
     key_added: str = "svg",
+    table_key: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
     """Test whether each gene's mean depends on position, given depth, slide and covariates.
@@ -63,6 +67,9 @@ def spatial_variable_genes(
         The entry of `obsm` with 2 or 3 coordinates in one unit. Spots with NaN are left out.
     library_key
         The column of `obs` that names each spot's slide. Slides are tested apart, then combined.
+    coordinate_system
+        For a SpatialData object: the one in which to take the centres of the annotated shapes or labels. By
+        default `obsm` is used if it has positions, and each annotated element is a slide.
     covariates
         Columns of `obs` or entries of `obsm` that may explain expression, such as cell type.
     size_factors
@@ -93,6 +100,8 @@ def spatial_variable_genes(
         The number of threads; by default, all cores that the process may use.
     key_added
         The prefix of all that is written.
+    table_key
+        The table of a SpatialData object, if it has several. With `copy`, that table's copy is returned.
     copy
         Whether to write to a copy of `adata` and return it.
 
@@ -111,32 +120,54 @@ def spatial_variable_genes(
     >>> bool(ft.get.results(adata)["significant"].iloc[0])
     True
     """
+    container, adata = adata, readable(target := table_of(adata, table_key))
     require_anndata(adata)
     check_error_control(correction, alpha)
     check_key(adata, key_added, SPATIAL)
     settings = learner_settings(learner, statistic, n_splits, importance)
+    coordinates = None
+    if container is not target:
+        if coordinate_system is not None or (spatial_key == "spatial" and spatial_key not in adata.obsm):
+            coordinates, spatial_key = (
+                centroids(container, adata, coordinate_system),
+                f"{key_added}_centroids",
+            )
+        library_key = library_key or (None if coordinate_system else region_column(adata))
+    elif coordinate_system is not None:
+        raise ValueError(
+            "coordinate_system is for a SpatialData object. Pass that, or the obsm entry as spatial_key."
+        )
     selection = Selection(
         spatial_key, library_key, as_names(covariates), size_factors, layer, read_mask(adata, "obs", mask_obs)
     )
     wanted = read_mask(adata, "var", mask_var)
-    slides = SlideReader(adata, selection)
+    slides = SlideReader(adata, selection, coordinates)
     seed = int(np.random.default_rng(rng).integers(2**63))
     with threads(n_jobs) as pool, progress("Testing genes", slides.n_spots) as advance:
-        study = scan_study(slides, wanted, seed, pool, advance, settings)
+        study = scan_study(
+            slides,
+            wanted,
+            seed,
+            pool,
+            advance,
+            settings,
+            spreads_slides=bool(pool.cluster) and slides.has_small_slides,
+        )
     failures = [message for slide in study.slides for message in slide.result.failures]
     if notice := failure_notice(
         failures, len(failures) + int((study.by_slide("status") == 0).sum()), "genes"
     ):
         logger.warning(notice)
 
-    if copy:
-        adata = writable_copy(adata)
     learning = (
         {}
         if settings is None
         else {"learner": describe(learner), "statistic": statistic, "n_splits": int(settings.n_splits)}
     )
-    write_results(adata, key_added, study, selection, correction, alpha, learning)
+    with writing(target, copy=copy) as adata:
+        write_results(adata, key_added, study, selection, correction, alpha, learning)
+        if coordinates is not None:
+            adata.obsm[spatial_key] = coordinates
     _warn(study, selection, slides.n_unlocated)
     _report(adata, key_added, study, selection, alpha)
     return adata if copy else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
+from foretest._disk import is_on_disk, new_array
 from foretest._kernel import kernel
 from foretest._threads import Threads
 
@@ -16,6 +17,17 @@ def by_gene(
     matrix: sparse.csr_array, rows: np.ndarray, threads: Threads
 ) -> tuple[sparse.csc_array, np.ndarray]:
     """Return `matrix[rows].tocsc()` and its row sums, given sorted indices and no stored zeros."""
+    on_disk = is_on_disk(matrix)
+    if on_disk and (np.diff(rows) < 0).any():
+        # A file is quick to read only in its own order, so each gene is sorted afterwards.
+        place = np.argsort(rows).astype(np.uint64)
+        columns, totals = by_gene(matrix, rows[place], threads)
+        threads.map(
+            lambda genes: _renumber(columns, place, genes), np.array_split(np.arange(matrix.shape[1]), 64)
+        )
+        return sparse.csc_array((columns.data, columns.indices, columns.indptr), columns.shape), totals[
+            np.argsort(place)
+        ]
     parts = threads.ranges(len(rows))
     counts = np.array(
         threads.map(lambda part: _count(matrix.indptr, matrix.indices, rows, matrix.shape[1], *part), parts)
@@ -24,8 +36,8 @@ def by_gene(
     cursors = starts[:-1] + np.cumsum(counts, axis=0) - counts
     index_type = np.int32 if starts[-1] < 2**31 else np.int64
     spots, values, totals = (
-        np.empty(starts[-1], index_type),
-        np.empty(starts[-1], matrix.dtype),
+        new_array(starts[-1], index_type, on_disk=on_disk),
+        new_array(starts[-1], matrix.dtype, on_disk=on_disk),
         np.zeros(len(rows)),
     )
     threads.map(
@@ -35,6 +47,24 @@ def by_gene(
         range(len(parts)),
     )
     return sparse.csc_array((values, spots, starts.astype(index_type)), (len(rows), matrix.shape[1])), totals
+
+
+def only_genes(columns: sparse.csc_array, genes: np.ndarray) -> sparse.csc_array:
+    """Return a matrix of the same shape, in memory, in which all other genes are empty."""
+    part, lengths = columns[:, np.sort(genes)], np.zeros(columns.shape[1] + 1, columns.indptr.dtype)
+    lengths[np.sort(genes) + 1] = np.diff(part.indptr)
+    return sparse.csc_array((part.data, part.indices, np.cumsum(lengths, dtype=lengths.dtype)), columns.shape)
+
+
+def _renumber(columns: sparse.csc_array, place: np.ndarray, genes: np.ndarray) -> None:
+    half = np.uint64(32)
+    for gene in genes:
+        spots, values = (
+            part[columns.indptr[gene] : columns.indptr[gene + 1]] for part in (columns.indices, columns.data)
+        )
+        # Sorting plain numbers is several times faster than `argsort`.
+        keys = np.sort(place[spots] << half | np.arange(len(spots), dtype=np.uint64))
+        spots[:], values[:] = keys >> half, values[keys.astype(np.uint32)]
 
 
 @kernel
