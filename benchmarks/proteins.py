@@ -29,9 +29,9 @@ def sizes():
 
 
 def boosting():
-    for n_cells, n_genes, mean_count in ((1000, 1000, 3), (1000, 5000, 0.08), (6000, 2000, 0.25)):
+    for n_cells, n_genes, mean_count in ((1000, 1000, 3), (6000, 1000, 0.25), (25_000, 1000, 0.1)):
         mdata = ft.datasets.simulated_cite(
-            n_cells=n_cells, n_genes=n_genes, n_proteins=20, mean_count=mean_count
+            n_cells=n_cells, n_genes=n_genes, n_proteins=16, mean_count=mean_count
         )
         counts, y = mdata["rna"].X.toarray(), np.log1p(mdata["prot"].X)
         x = np.log1p(counts * np.median(counts.sum(1)) / counts.sum(1, keepdims=True))

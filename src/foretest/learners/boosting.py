@@ -12,7 +12,7 @@ from foretest._counts import require_count
 from foretest.learners.matrices import dense
 from foretest.learners.protocol import Learner, Matrix, Model
 
-_ROWS_FOR_BINS = 2000
+_ROWS_FOR_SPARSE = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +53,10 @@ class XGBoost(Learner):
         """Fit responses of 0 and 1 by cross-entropy, and others by squared error."""
         import xgboost
 
-        # The bins come from dense rows. Among stored values alone, a sparse gene would get many times more.
-        sample = dense(x[:: 1 + x.shape[0] // _ROWS_FOR_BINS] if sparse.issparse(x) else x)
-        binned = xgboost.QuantileDMatrix(sample, max_bin=self.max_bin, nthread=1)
-        # XGBoost reads absent entries as missing, so fit and prediction must use one container.
-        container = sparse.csr_matrix if sparse.issparse(x) else dense
-        if sparse.issparse(x):
-            binned = xgboost.QuantileDMatrix(container(x), ref=binned, max_bin=self.max_bin, nthread=1)
+        # XGBoost reads absent entries as missing, and tries each split both ways for them. That pays only
+        # where it skips many zeros. Fit and prediction must use one container.
+        container = sparse.csr_matrix if sparse.issparse(x) and x.shape[0] >= _ROWS_FOR_SPARSE else dense
+        binned = xgboost.QuantileDMatrix(container(x), max_bin=self.max_bin, nthread=1)
         settings = {"max_depth": self.max_depth, "eta": self.learning_rate, "max_bin": self.max_bin}
         is_binary = (y.min(0) == 0) & (y.max(0) == 1) & (y == y.round()).all(0)
         # XGBoost has single precision, and will not split for a gain below 1e-6.
