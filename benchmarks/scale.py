@@ -83,7 +83,8 @@ def growth(_):
     cases += [(panel, "n_cells", 5000), (panel, "n_proteins", 50), (experiment, "n_genes", 100_000)]
     for make, name, size in cases:
         costs = []
-        for scaled in (size // 10, size, 10 * size):
+        # The first run warms up.
+        for scaled in (size, size, 10 * size):
             tool, data, options = make(**{name: scaled})
             costs.append(measured(tool, data, **options))
         print(f"{tool.__name__}, {size:,} and {10 * size:,} {name}: {costs[1]} | {costs[2]}", flush=True)

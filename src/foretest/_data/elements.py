@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,10 @@ def centroids(sdata: Any, table: AnnData, coordinate_system: str | None) -> np.n
                 f"{region!r} lies in the coordinate systems {systems}. Name one as coordinate_system."
             )
         if system in systems:
-            centres = get_centroids(element, system).compute()
+            with warnings.catch_warnings():
+                # The advice is about an intermediate table, which is joined on its index at once.
+                warnings.filterwarnings("ignore", "The index of the dataframe is not monotonic")
+                centres = get_centroids(element, system).compute()
             parts.append(centres.reindex(instances.iloc[rows]).set_axis(rows))
     if not parts:
         raise KeyError(

@@ -35,6 +35,9 @@ def _contrasts(design: np.ndarray, is_present: np.ndarray) -> tuple[np.ndarray, 
 
 def fit_replicates(values: np.ndarray, design: np.ndarray, status: np.ndarray) -> Estimates:
     """Estimate the last column's coefficient for samples x genes, in which NaN is missing."""
+    # The residual contrasts depend on the samples' order, which must therefore not be the user's.
+    order = np.argsort(np.nansum(values, axis=1), kind="stable")
+    values, design = values[order], design[order]
     is_present = ~np.isnan(values)
     filled, patterns, pattern = (
         np.where(is_present, values, 0),

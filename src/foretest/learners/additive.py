@@ -101,7 +101,9 @@ def _average_step(terms: Terms, ridge: Ridge | None, residuals: np.ndarray) -> t
     largest = np.maximum(np.square(scores).max((0, 1)), 1 + _EFFECT_VARIANCE)
     # A z-score far beyond the prior speaks for a wider one.
     shrinkage = np.maximum(shrinkage, 1 - 1 / largest)
-    evidence = np.log1p(np.square(scores) * (-shrinkage / (terms.dof + 1e-2 * largest)).astype(np.float32))
+    evidence = np.log1p(
+        np.square(scores) * (-shrinkage / np.maximum(terms.dof + 1e-2 * largest, largest)).astype(np.float32)
+    )
     evidence *= -terms.dof / 2
     peak = evidence.max((0, 1))
     prior = (terms.shares[:, None] * terms.is_usable / terms.n_usable).astype(np.float32)

@@ -47,7 +47,9 @@ class Forest(Learner):
     def train(self, x: np.ndarray, y: np.ndarray, nuisance: np.ndarray, seed: int) -> Model:
         """Sort each feature once, for all trees and responses."""
         # Nodes hold single precision, which must not be spent on an offset.
-        origin, mean = x[0].copy(), y.mean(0)
+        responses = np.array(y.T, float, order="C")
+        origin, mean = x[0].copy(), responses.mean(1)
+        responses -= mean[:, None]
         columns = np.ascontiguousarray((x - origin).T, np.float32)
         order = np.argsort(columns, axis=1, kind="stable").astype(np.uint32)
         rank = np.empty_like(order)
@@ -57,7 +59,6 @@ class Forest(Learner):
         # Room for the largest trees possible; the pages that stay unused take no memory.
         nodes = np.empty(roots.size * 2 * len(x), NODE)
         seeds = np.random.default_rng(seed).integers(2**64, size=self.n_trees, dtype=np.uint64)
-        responses = np.ascontiguousarray((y - mean).T, float)
         settings = drawn, int(self.node_size), bool(self.bootstrap)
         grow_forests(columns, order, rank, responses, *settings, seeds, roots, nodes)
         return lambda new: (

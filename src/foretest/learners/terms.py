@@ -84,8 +84,9 @@ class Terms:
         centred = y - y.mean(0)
         unit = np.abs(centred).max(0) + 1e-300
         residuals = self.without_nuisance((centred / unit).astype(np.float32))
-        spread = np.sqrt(column_sums(residuals, 2) / self.dof) + 1e-20
-        return residuals / spread.astype(np.float32), unit * spread
+        spread = np.sqrt(column_sums(residuals, 2) / self.dof)
+        is_left = spread > 1e-5
+        return residuals * (is_left / (spread + 1e-20)).astype(np.float32), unit * spread * is_left
 
     def scores(self, residuals: np.ndarray, shapes: int = len(SHAPES)) -> np.ndarray:
         """Return shapes x features x responses of inner products."""
