@@ -83,7 +83,7 @@ def null():
     left.set(xlabel="p-value", ylabel="Density")
     left.legend(frameon=False, loc="lower center")
     right.axline((0, 0), slope=1, color="0.3", linewidth=0.8)
-    right.set(xlabel="Target FDR", ylabel="FDR")
+    right.set(xlabel="Target FDR", ylabel="FDR", ylim=(0, 0.3))
     save("null")
 
 
@@ -178,6 +178,7 @@ def gene_factors():
 
 
 def crispr():
+    gene_factors()
     reads = pd.read_table(DATA / "screen_hap1_tkov3_counts.tsv.gz").groupby("GENE").sum(numeric_only=True)
     logs = np.log2(reads + 5) - np.log2(reads + 5).median()
     hap1 = ad.AnnData(logs.iloc[:, 1:].sub(logs.iloc[:, 0], axis=0).T)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 
 from foretest._data.annotations import as_floats, require_key
-from foretest._data.tables import find_column
+from foretest._data.records import labels, storable
+from foretest._data.tables import find_column, indexed_by_name
 from foretest.fab.estimates import Estimates
 from foretest.fab.reported import reported_estimates
 
@@ -18,6 +21,27 @@ _ERRORS = ("standard_error", "se", "lfcSE", "stderr", "std_error", "fab_se")
 _STATISTICS = ("t", "stat", "z", "statistic")
 _PVALUES = ("wald-p-value", "p.twosided", "P.Value", "pval", "p")
 _DFS = ("df", "df.total", "fab_df")
+
+
+def as_object(table: pd.DataFrame) -> AnnData:
+    """Return an object that holds the table as its `var`, in a form that can be saved."""
+    table = indexed_by_name(table, "The table")
+    table = table.loc[:, [bool(str(name)) for name in table.columns]].rename(columns=str)
+    if not table.columns.is_unique:
+        raise ValueError(
+            f"The table has several columns called {table.columns[table.columns.duplicated()][0]!r}. Keep "
+            "one."
+        )
+    var = storable(table).set_axis(pd.Index(list(map(str, table.index)), object))
+    text = {name: column.map(str, "ignore") for name, column in var.select_dtypes(object).items()}
+    with warnings.catch_warnings():
+        # Results keep the table's rows, so repeated names do no harm.
+        warnings.filterwarnings("ignore", "Variable names are not unique")
+        return AnnData(
+            var=var.assign(
+                **{name: labels(column, list(column.dropna().unique())) for name, column in text.items()}
+            )
+        )
 
 
 def effect_column(table: pd.DataFrame) -> str | None:

@@ -62,15 +62,7 @@ def _numbers_by_line(name: str, table: pd.DataFrame) -> pd.DataFrame:
                 f"Modality {name!r} has no names for its cell lines. Make them its index or its first column."
             )
     table = table if line is None else table.set_index(line)
-    is_gene = [
-        not (
-            column in ("", "Unnamed: 0")
-            or (str(column).endswith("ID") and dtype.kind not in "fi")
-            or str(column).startswith("IsDefault")
-        )
-        for column, dtype in table.dtypes.items()
-    ]
-    table = table.loc[:, is_gene]
+    table = table.drop(columns=["", "Unnamed: 0"], errors="ignore").select_dtypes(["number", "bool"])
     return pd.DataFrame(as_floats("modality", name, table).astype(np.float32), table.index, table.columns)
 
 

@@ -103,12 +103,6 @@ def _joined(argument: str, source: Any, names: pd.Index) -> np.ndarray:
                 f"{argument} has no numeric column among {list(source.columns[:10])}. Turn labels into "
                 "numbers with pd.get_dummies."
             )
-        for name, column in source.drop(columns=numbers.columns).items():
-            if (is_number := pd.to_numeric(column, errors="coerce").notna()).mean() > 0.5:
-                raise ValueError(
-                    f"Column {name!r} of {argument} holds numbers and text, such as "
-                    f"{column[~is_number].dropna().head(1).tolist()}. Leave missing values empty."
-                )
         table = numbers.astype(float).set_axis(_folded(source.index))
         source = (
             (table if table.index.is_unique else table.groupby(level=0).mean())
@@ -120,9 +114,10 @@ def _joined(argument: str, source: Any, names: pd.Index) -> np.ndarray:
                 f"{argument} matches no name here: it has {list(numbers.index[:3])}, and the data have "
                 f"{list(names[:3])}. Use one kind of name, or pass gene_symbols."
             )
-    if len(source) != len(names) or not 0 < source.shape[1] <= MOST_FEATURES or np.isinf(source).any():
+    if np.isinf(source).any():
+        raise ValueError(f"{argument} has infinite values. Set them to NaN.")
+    if len(source) != len(names) or not 0 < source.shape[1] <= MOST_FEATURES:
         raise ValueError(
-            f"{argument} has shape {source.shape}. Pass {len(names)} rows and up to {MOST_FEATURES} "
-            "columns, with no infinite value."
+            f"{argument} has shape {source.shape}. Pass {len(names)} rows and up to {MOST_FEATURES} columns."
         )
     return np.asarray(source)

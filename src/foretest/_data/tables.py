@@ -6,6 +6,7 @@ import csv
 import gzip
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -32,6 +33,7 @@ _SEPARATORS = "\t;,| "
 _SAMPLED_ROWS = 200
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _ENTREZ = re.compile(r" \(\d+\)$")
+_FOOTER = re.compile(r"(grand )?totals?:?|sum|```", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "-"]
 
@@ -57,7 +59,7 @@ def split_rows(text: str, separator: str) -> Iterable[list[str]]:
 
 
 def read_table(path: str | PathLike[str]) -> pd.DataFrame:
-    """Read a delimited file with a header; a title above it, empty rows and empty columns are dropped."""
+    """Read a delimited file with a header; a title, empty rows and a last row of totals are dropped."""
     separator, width, rows = _layout(read_text(path, _SAMPLED_ROWS), path)
     is_header = (_width(row) >= width - 1 and any(row[1:]) and not row[0].startswith("#") for row in rows)
     first = next(
@@ -65,7 +67,7 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
     )
     header = rows[first][: _width(rows[first])]
     # R leaves the column of row names without a heading.
-    header = [""] * (len(rows[first]) == width - 1) + header
+    header = [""] * (len(rows[first]) == width - 1) + [_tidy(name) or "" for name in header]
     commas = [
         cell for row in rows[first + 1 :] for cell in row if "," in cell and _DECIMAL_COMMA.fullmatch(cell)
     ]
@@ -96,13 +98,23 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
     table = table.loc[:, table.notna().any().to_numpy() | (table.columns != "")]
     for place, dtype in enumerate(table.dtypes):
         if pd.api.types.is_string_dtype(dtype):
-            table.isetitem(
-                place,
-                table.iloc[:, place].map(
-                    lambda cell: cell.strip() or None if isinstance(cell, str) else cell
-                ),
-            )
-    return table.dropna(how="all").reset_index(drop=True)
+            table.isetitem(place, cells := table.iloc[:, place].astype(object).map(_tidy, "ignore"))
+            numbers = pd.to_numeric(cells, errors="coerce")
+            if place and (numbers % 1 > 0).mean() > 0.2 and len(odd := cells[numbers.isna()].dropna()):
+                raise ValueError(
+                    f"In {path}, column {table.columns[place]!r} has {odd.iloc[0]!r} among its numbers. "
+                    "Write plain numbers, and leave missing ones empty."
+                )
+    table = table.dropna(how="all").reset_index(drop=True)
+    if len(table) and _FOOTER.fullmatch(str(table.iloc[-1, 0])):
+        table = table[:-1]
+    if table.empty or table.iloc[:, 0].isna().all():
+        raise ValueError(f"{path} has no rows, or nothing in its first column.")
+    return table
+
+
+def _tidy(cell: object) -> str | None:
+    return " ".join(unicodedata.normalize("NFKC", str(cell)).split()) or None
 
 
 def find_column(table: pd.DataFrame, names: Sequence[str]) -> str | None:

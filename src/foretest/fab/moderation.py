@@ -43,7 +43,7 @@ def cautious_df(prior_df: float, residual_df: float, log_ratios: np.ndarray) -> 
         return 0.0
     error = np.square(log_ratios - log_ratios.mean()).std() / np.sqrt(len(log_ratios))
     spread = special.polygamma(1, min(prior_df, 1e9) / 2) + error
-    return min(2 * _inverse_trigamma(spread), max(residual_df**2 / 2, 1))
+    return min(2 * _inverse_trigamma(spread), max(residual_df**2, 4))
 
 
 def _inverse_trigamma(value: float) -> float:

@@ -54,15 +54,15 @@ def sample(
         for sweep in range(n_sweeps):
             # Draws around a random first fit would wipe out the start values.
             chain.sweep(threads, redraws_hidden=sweep >= _SWEEPS_ON_START_VALUES)
-            line_gram, gene_gram = (part.T @ part / len(part) for part in (chain.lines, chain.genes))
             for k, (modality, layer) in enumerate(zip(modalities, chain.layers, strict=True)):
+                lines, loadings = chain.lines[modality.lines], (chain.genes @ layer.core.T)[modality.genes]
+                square = (lines.T @ lines * (loadings.T @ loadings)).sum() / layer.values.size
                 spreads = np.sqrt(
-                    [1 / layer.precision, (line_gram @ layer.core * (layer.core @ gene_gram)).sum()]
+                    [1 / layer.precision, max(square - (lines.mean(0) @ loadings.mean(0)) ** 2, 0)]
                 )
-                loadings = chain.genes[modality.genes[probes[k][1]]] @ layer.core.T
                 trace[k, :, number, sweep] = (
                     *(modality.unit * spreads),
-                    *(layer.offset + (chain.lines[modality.lines[probes[k][0]]] * loadings).sum(1)),
+                    *(layer.offset + (lines[probes[k][0]] * loadings[probes[k][1]]).sum(1)),
                 )
                 if sweep in averaged:
                     predicted[k] += modality.expected(

@@ -15,12 +15,12 @@ from numpy.typing import ArrayLike
 from foretest._data.annotations import as_names, read_mask
 from foretest._data.containers import readable, require_anndata, table_of, writing
 from foretest._data.effect_grids import grid_from_matrix, grid_from_replicates
-from foretest._data.effect_tables import read_effects
+from foretest._data.effect_tables import as_object, read_effects
 from foretest._data.fab_results import write_results
-from foretest._data.records import FAB, check_key, storable
+from foretest._data.records import FAB, check_key
 from foretest._data.samples import Comparison, estimate_effects
 from foretest._data.side_information import read_side_information
-from foretest._data.tables import indexed_by_name, read_table
+from foretest._data.tables import read_table
 from foretest._threads import threads
 from foretest.fab.analysis import analyse
 from foretest.stats.fdr import Correction, check_error_control
@@ -131,15 +131,9 @@ def fab_pvalues(
     if linking not in ("robust", "textbook"):
         raise ValueError(f"linking={linking!r} is unknown; choose 'robust' or 'textbook'.")
     is_table = isinstance(adata, pd.DataFrame | str | PathLike)
+    data = adata
     if is_table:
-        table = indexed_by_name(adata if isinstance(adata, pd.DataFrame) else read_table(adata), "The table")
-        data = AnnData(
-            var=storable(table.rename(columns=str)).set_axis(
-                pd.Index(table.index.astype(str), object, name=None)
-            )
-        )
-    else:
-        data = adata
+        data = as_object(adata if isinstance(adata, pd.DataFrame) else read_table(adata))
     if not is_table and effect is None:
         require_anndata(data)
     check_key(data, key_added, FAB)
