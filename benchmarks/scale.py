@@ -4,7 +4,8 @@ Usage: python benchmarks/scale.py SCRATCH_FOLDER [from_file] [growth] [workers]
 """
 
 import sys
-import time
+import timeit
+import tracemalloc
 from pathlib import Path
 
 import anndata as ad
@@ -73,6 +74,20 @@ def experiment(n_genes):
     )
 
 
+def best_time(tool, data, options):
+    return min(timeit.repeat(lambda: tool(data, **options), number=1, repeat=3))
+
+
+def cost(tool, data, options):
+    """Return seconds, and the most megabytes allocated beyond the input."""
+    seconds = best_time(tool, data, options)
+    tracemalloc.start()
+    tool(data, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, peak / 1e6
+
+
 def growth(_):
     cases = [
         (tissue, "cells", 100_000),
@@ -82,12 +97,14 @@ def growth(_):
     ]
     cases += [(panel, "n_cells", 5000), (panel, "n_proteins", 50), (experiment, "n_genes", 100_000)]
     for make, name, size in cases:
-        costs = []
-        # The first run warms up.
-        for scaled in (size, size, 10 * size):
-            tool, data, options = make(**{name: scaled})
-            costs.append(measured(tool, data, **options))
-        print(f"{tool.__name__}, {size:,} and {10 * size:,} {name}: {costs[1]} | {costs[2]}", flush=True)
+        (seconds, peak), (more_seconds, higher_peak) = (
+            cost(*make(**{name: count})) for count in (size, 10 * size)
+        )
+        print(
+            f"| {make.__name__} | {size:,} {name} | {seconds:.2f} s, {peak:.0f} MB | "
+            f"{more_seconds / seconds:.1f}x | {higher_peak / peak:.1f}x |",
+            flush=True,
+        )
 
 
 def workers(_):
@@ -106,18 +123,10 @@ def workers(_):
         "200 proteins in 20,000 cells": panel(20_000, 200),
     }
 
-    def seconds(tool, data, options):
-        times = []
-        for _ in range(2):
-            start = time.perf_counter()
-            tool(data, n_jobs=2, **options)
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    local = {name: seconds(*job) for name, job in jobs.items()}
+    local = {name: best_time(*job) for name, job in jobs.items()}
     with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, memory_limit=0):
         for name, job in jobs.items():
-            remote = seconds(*job)
+            remote = best_time(*job)
             print(
                 f"{name}: threads {local[name]:.1f} s, workers {remote:.1f} s, {remote / local[name]:.2f}x",
                 flush=True,

@@ -219,7 +219,9 @@ def test_a_cluster_gives_the_same_results_although_a_worker_dies(tmp_path):
         silence_logs=50,
         local_directory=tmp_path,
     ) as client:
-        np.testing.assert_allclose(evidence(opened(adata, "by genes", tmp_path)), expected, rtol=1e-5)
+        np.testing.assert_allclose(
+            evidence(opened(adata, "by genes", tmp_path), n_jobs=1), expected, rtol=1e-5
+        )
         kinds = client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.task_prefixes))
         assert {"joined", "run"} <= set(kinds)
         ft.tl.spatial_variable_genes(adata, learner=DiesOnce(str(tmp_path / "died")), key_added="own")

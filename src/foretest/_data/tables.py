@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from os import PathLike
 from pathlib import Path
 
@@ -34,6 +34,7 @@ _SAMPLED_ROWS = 200
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _ENTREZ = re.compile(r" \(\d+\)$")
 _FOOTER = re.compile(r"(grand )?totals?:?|sum|```", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "-"]
 
@@ -61,10 +62,7 @@ def split_rows(text: str, separator: str) -> Iterable[list[str]]:
 def read_table(path: str | PathLike[str]) -> pd.DataFrame:
     """Read a delimited file with a header; a title, empty rows and a last row of totals are dropped."""
     separator, width, rows = _layout(read_text(path, _SAMPLED_ROWS), path)
-    is_header = (_width(row) >= width - 1 and any(row[1:]) and not row[0].startswith("#") for row in rows)
-    first = next(
-        (place for place, found in enumerate(is_header) if found and _names_columns(rows[place], width)), 0
-    )
+    first = _header_place(rows, width)
     header = rows[first][: _width(rows[first])]
     # R leaves the column of row names without a heading.
     header = [""] * (len(rows[first]) == width - 1) + [_tidy(name) or "" for name in header]
@@ -154,9 +152,15 @@ def _width(row: list[str]) -> int:
     return max((place + 1 for place, cell in enumerate(row) if cell), default=0)
 
 
-def _names_columns(row: list[str], width: int) -> bool:
-    """Tell a header from a line of a preamble, which fills one or two cells."""
-    return sum(map(bool, row)) >= min(width - 1, 3)
+def _header_place(rows: list[list[str]], width: int) -> int:
+    """Tell the header from a title, which fills few cells or has another row of words below it."""
+    filled = [place for place, row in enumerate(rows) if any(row[1:]) and not row[0].startswith("#")]
+    for place, below in pairwise(filled):
+        cells = sum(map(bool, rows[place]))
+        is_title = cells < sum(map(bool, rows[below])) and not any(map(_NUMBER.fullmatch, rows[below]))
+        if cells >= min(width - 1, 3) and not is_title:
+            return place
+    return 0
 
 
 def _layout(text: str, path: object) -> tuple[str, int, list[list[str]]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from foretest._cluster import thread_count
 from foretest._threads import Threads
 from foretest._transpose import only_genes
 from foretest.spatial.autocorrelation import AutocorrelationTest
@@ -69,7 +70,8 @@ def scan_slide(
     estimated_r2 = np.full((count, scales), np.nan)
     combined, length_scale = np.full((2, count), np.nan)
     tasks = [(part, patterns) for genes, patterns in groups for part in _parts(genes, slide)]
-    if threads.cluster:
+    # Sending a gene takes about as long as testing it, so only a larger cluster can gain.
+    if threads.cluster and thread_count(threads.cluster) > threads.count:
         shared = (
             replace(slide, values=only_genes(slide.values, tested[:0])),
             autocorrelation,
