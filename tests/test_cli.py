@@ -64,7 +64,6 @@ def test_the_other_examples(tmp_path, command, key):
     assert [path.name for path in tmp_path.iterdir()] == [f"example_{key}.png"]
 
 
-@pytest.mark.filterwarnings("ignore:.*(zarr|Zarr|[Cc]onsolidated)")
 @pytest.mark.parametrize(
     ("source", "copy"), [("in.h5ad", "out.h5ad"), ("in.zarr", "out.h5ad"), ("in.h5ad", "out.zarr")]
 )
@@ -88,7 +87,6 @@ def test_a_table_and_a_whole_annotated_copy(example, tmp_path, source, copy):
     assert {path.name for path in tmp_path.iterdir()} == {source, copy, "out.csv"}
 
 
-@pytest.mark.filterwarnings("ignore:::mudata", "ignore:.*(zarr|Zarr|[Cc]onsolidated)")
 def test_proteins_from_h5mu_zarr_and_10x(tmp_path):
     mdata = ft.datasets.simulated_cite(n_cells=200, n_genes=40, n_proteins=4)
     mdata.write("in.h5mu")

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import warnings
+from functools import partial
 from pathlib import Path
 
 import anndata as ad
@@ -20,8 +21,6 @@ import foretest as ft
 from foretest import _disk
 from foretest._data.matrix import read_matrix
 from tissues import log_normalised
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*(zarr|Zarr|[Cc]onsolidated)")
 
 
 def study():
@@ -145,7 +144,11 @@ def test_containers_dtypes_row_order_and_degenerate_genes(form, dtype, seed, odd
 
 
 @pytest.mark.parametrize("key", ["svg", "predictability", "fab"])
-def test_ctrl_c_while_writing_waits_for_the_whole_result(key):
+def test_ctrl_c_while_writing_waits_for_the_whole_result(key, request):
+    # A shell has its background jobs ignore Ctrl-C.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     adata = study()
 
     class Interrupting(dict):

@@ -64,9 +64,7 @@ def test_xgboost_grows_the_trees_of_its_own_regressor():
 
 
 def test_xgboost_reads_zeros_alike_in_fit_and_prediction():
-    x = sparse.random_array(
-        (2500, 5), density=0.2, format="csr", rng=np.random.default_rng(0), dtype=np.float32
-    )
+    x = sparse.csr_array(np.random.default_rng(0).poisson(0.2, (2500, 5)), dtype=np.float32)
     y = 3.0 * (x[:, [0]].toarray() > 0) + 1
     np.testing.assert_allclose(fitted(XGBoost(), x, y)(x[:50]), y[:50], atol=0.1)
 

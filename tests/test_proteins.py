@@ -11,8 +11,6 @@ from scipy import sparse, stats
 import foretest as ft
 from tissues import log_normalised
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning:mudata")
-
 
 def joined(rna, protein):
     with warnings.catch_warnings():

@@ -104,8 +104,8 @@ def simulated_cite(
         rna.var_names[sample.own_gene].where(sample.signal == "own gene")
     )
     with warnings.catch_warnings():
-        # mudata 0.3 announces a change to its defaults, which does not affect this object.
-        warnings.simplefilter("ignore", FutureWarning)
+        # mudata warns of its own coming changes, which do not affect this object.
+        warnings.simplefilter("ignore")
         return MuData({"rna": rna, "prot": protein})
 
 
