@@ -42,7 +42,11 @@ def heavy_tails(_, output):
 
     def recipe(statistic, n_splits):
         return lambda sample: ft.prediction_test(
-            *sample, learner=trees, statistic=statistic, n_splits=n_splits
+            *sample,
+            learner=trees,
+            statistic=statistic,
+            n_splits=n_splits,
+            loss="huber" if statistic == "rank_sum" else "squared",
         )
 
     methods = {

@@ -43,8 +43,16 @@ def test_the_readme_example_runs():
     assert scope["adata"].var["svg_significant"].any()
 
 
-def test_the_tutorial_runs():
-    cells = json.loads((ROOT / "tutorials" / "spatial_genes.ipynb").read_text("utf-8"))["cells"]
-    scope = {}
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("notebook", sorted((ROOT / "tutorials").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_each_tutorial_runs_and_finds_something(notebook, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells, scope = json.loads(notebook.read_text("utf-8"))["cells"], {}
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), scope)
-    assert scope["adata"].var["svg_significant"].any()
+    assert (scope["table"]["pval"] < 1e-4).any()
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set((ROOT / "docs" / "api.md").read_text("utf-8").split())
+    modules = ("tl", "pl", "get", "datasets", "simulate", "fab", "learners")
+    assert {f"{module}.{name}" for module in modules for name in getattr(ft, module).__all__} <= listed

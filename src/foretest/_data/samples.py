@@ -54,24 +54,20 @@ def estimate_effects(
     members = sparse.csr_array((np.ones(len(rows)), (sample, np.arange(len(rows)))))
     design = _design(adata, comparison, rows, is_group, members)
     values, are_counts = _values(adata, comparison, rows, members)
+    are_counts &= comparison.size_factors is not None
     status = np.where(wanted, 0, STATUSES.index("masked"))
     if are_counts:
         if comparison.groupby is None:
             raise ValueError(
-                "Counts have no natural zero to test against. Pass groupby, or log fold changes."
+                "Counts have no natural zero to test against. Pass groupby, or size_factors=None if these "
+                "are no counts."
             )
         status[wanted & (np.nansum(values, axis=0) < LEAST_COUNT)] = STATUSES.index("too few counts")
         given = read_size_factors(adata, comparison.size_factors, rows)
         complete = values[:, ~np.isnan(values).any(0)]
         if not (members @ given if isinstance(given, np.ndarray) else complete.sum(1)).all():
             raise ValueError("A sample has no counts, or a size factor of 0. Leave it out with mask_obs.")
-        sizes = (
-            members @ given
-            if isinstance(given, np.ndarray)
-            else effective_sizes(complete)
-            if given
-            else np.ones(len(values))
-        )
+        sizes = members @ given if isinstance(given, np.ndarray) else effective_sizes(complete)
         values = log_cpm(values, sizes * complete.sum(1).mean() / sizes.mean())
     described |= {
         "n_samples": len(values),
@@ -119,7 +115,7 @@ def _design(
     for key in comparison.covariates:
         require_key("covariates", key, "obs or adata.obsm", [*adata.obs.columns, *adata.obsm])
         column = adata.obs[key] if key in adata.obs else adata.obsm[key]
-        if key in adata.obs and _are_labels(column.iloc[rows]):
+        if key in adata.obs and _are_labels(column.iloc[rows[members.indices[members.indptr[:-1]]]]):
             codes, labels = read_labels(adata, "covariates", key, rows)
             part = (
                 (members @ sparse.csr_array((np.ones(len(rows)), (np.arange(len(rows)), codes)))).toarray()

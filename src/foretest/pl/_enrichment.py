@@ -56,7 +56,8 @@ def enrichment(
         raise KeyError(f"group={group!r} is not among {groups}.")
     terms = table[table["group"] == group].dropna(subset="x")
     leaders = terms[terms["is_representative"]].head(n_clusters)
-    ax = new_axes(ax, 10, max(4.2, 0.24 * len(leaders) + 0.6))
+    height = max(4.2, 0.24 * len(leaders) + 0.6)
+    ax = new_axes(ax, height + 5.8, height)
     ax.set(xticks=[], yticks=[], frame_on=False, title=as_text(group) if len(groups) > 1 else "")
     if terms.empty:
         ax.text(0.5, 0.5, "No term is significant", ha="center", transform=ax.transAxes)

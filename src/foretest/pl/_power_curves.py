@@ -83,6 +83,8 @@ def power_curves(
                 else part[part["method"] == method]
             )
             places = curve[x] if is_numeric else curve[x].map(as_text)
+            if len(curve) == 1:
+                panel.vlines(places, curve["power_low"], curve["power_high"], color=colour, alpha=0.4)
             panel.fill_between(
                 places, curve["power_low"], curve["power_high"], color=colour, alpha=0.2, linewidth=0
             )

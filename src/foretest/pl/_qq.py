@@ -63,7 +63,8 @@ def qq(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Axes:
     ax.set(
         xlabel=r"Expected $-\log_{10} p$", ylabel=r"Observed $-\log_{10} p$", xlim=(0, None), ylim=(0, None)
     )
-    ax.legend(frameon=False, loc="best")
+    if not shuffles.empty:
+        ax.legend(frameon=False, loc="best")
     return ax
 
 

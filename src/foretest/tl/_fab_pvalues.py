@@ -78,7 +78,7 @@ def fab_pvalues(
     sample_key
         The column of `obs` with each cell's sample. Cells are summed within sample and group first.
     size_factors
-        For counts: `"auto"` for TMM, a column of `obs`, or `None` for no normalisation.
+        For counts: `"auto"` for TMM, a column of `obs`, or `None` to test any values as they are.
     effect, standard_error, df
         A table's columns, if their names are unusual, or columns of `var`; the last two may be numbers. With
         `standard_error` alone, an object is cell lines x genes of effects, and it names a layer.
