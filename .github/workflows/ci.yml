@@ -25,3 +25,13 @@ jobs:
       - run: bash .ci/run
         env:
           PYTHONS: python
+
+  lowest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: bash .ci/lowest
