@@ -9,7 +9,7 @@ import numpy as np
 
 import foretest as ft
 
-DESIGNS, RESPONSES = 20, 50
+DESIGNS, RESPONSES = 40, 25
 STATISTICS = ("covariance", "paired_t", "rank_sum")
 
 
@@ -58,6 +58,14 @@ def copy_thirty_columns(rng, k):
     return noisy_copy(rng, k, 400, 30, lambda z: np.tanh(2 * z).sum(1) / 3)
 
 
+def curves_of_many_columns(rng, k):
+    """`x` holds the very curves in `given` that `y` follows, and there are too few rows to fit them all."""
+    z = rng.normal(size=(400, 30))
+    curves = np.column_stack([z**2, np.tanh(2 * z)])
+    y = curves[:, [20, 55, 56, 57, 58, 59]].sum(1, keepdims=True) + 0.5 * rng.normal(size=(400, k))
+    return curves + 0.3 * rng.normal(size=curves.shape), y, {"given": z}
+
+
 def shared_state(rng, k):
     """Both `x` and `given` measure three hidden states, and `y` saturates in a sum of `given`."""
     state = rng.normal(size=(1000, 3))
@@ -87,7 +95,7 @@ def linear_mean(rng, k):
 CASES = (
     skewed_counts, rare_values, skewed_uneven_noise, cauchy_noise, twenty_observations, copy_wavy,
     copy_small_sample, copy_interactions, copy_thirty_columns, shared_state, donors, forty_donors,
-    five_folds, linear_mean,
+    five_folds, linear_mean, curves_of_many_columns,
 )  # fmt: skip
 
 

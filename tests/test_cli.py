@@ -91,10 +91,8 @@ def test_proteins_from_h5mu_zarr_and_10x(tmp_path):
     mdata = ft.datasets.simulated_cite(n_cells=200, n_genes=40, n_proteins=4)
     mdata.write("in.h5mu")
     mdata.write_zarr("in.zarr")
-    counts, names = (
-        sparse.hstack([mdata["rna"].X, mdata["prot"].X], "csr"),
-        [*mdata["rna"].var_names, *mdata["prot"].var_names],
-    )
+    counts = sparse.hstack([mdata["rna"].X, mdata["prot"].X], "csr")
+    names = [*mdata["rna"].var_names, *mdata["prot"].var_names]
     features = {
         "id": names,
         "name": names,

@@ -27,14 +27,10 @@ def study():
     """One object on which every test can run."""
     adata = ft.datasets.simulated_tissue(n_spots=600, n_genes=60, mean_count=1, spatial_share=0.3)
     rng = np.random.default_rng(0)
-    adata.obs["sample"], adata.obs["arm"] = (
-        pd.Categorical(np.arange(600) % 6),
-        pd.Categorical(np.arange(600) % 2),
-    )
-    adata.obsm["prot"], adata.varm["side"] = (
-        rng.poisson(5 + 3 * adata.X[:, :3].toarray()).astype(float),
-        rng.normal(size=(60, 2)),
-    )
+    adata.obs["sample"] = pd.Categorical(np.arange(600) % 6)
+    adata.obs["arm"] = pd.Categorical(np.arange(600) % 2)
+    adata.obsm["prot"] = rng.poisson(5 + 3 * adata.X[:, :3].toarray()).astype(float)
+    adata.varm["side"] = rng.normal(size=(60, 2))
     return adata
 
 
@@ -242,10 +238,8 @@ def spatial_data(adata, regions=("cells",)):
 
         table, shapes = adata.copy(), {}
         xy = table.obsm.pop("spatial")
-        table.obs["region"], table.obs["instance"] = (
-            pd.Categorical(np.resize(regions, len(xy))),
-            np.arange(len(xy)) // len(regions) + 10,
-        )
+        table.obs["region"] = pd.Categorical(np.resize(regions, len(xy)))
+        table.obs["instance"] = np.arange(len(xy)) // len(regions) + 10
         for region, rows in table.obs.groupby("region", observed=True).indices.items():
             systems = {"global": Identity(), "doubled": Scale([2, 2], ("x", "y"))}
             shapes[region] = ShapesModel.parse(

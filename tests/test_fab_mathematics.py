@@ -189,10 +189,8 @@ def test_against_edger_and_limma():
 
 def test_genes_with_gaps_get_their_own_linear_model():
     rng = np.random.default_rng(0)
-    values, design = (
-        rng.normal(size=(9, 8)),
-        np.column_stack([rng.normal(size=9), np.ones(9), np.arange(9) < 4]),
-    )
+    values = rng.normal(size=(9, 8))
+    design = np.column_stack([rng.normal(size=9), np.ones(9), np.arange(9) < 4])
     values[[0, 5, 6], [1, 2, 2]], values[:4, 3] = np.nan, np.nan
     found = fit_replicates(values, design, np.zeros(8, int))
     assert np.isnan(found.effect).tolist() == [False] * 3 + [True] + [False] * 4

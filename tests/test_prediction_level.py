@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.decomposition import PCA
 from sklearn.neighbors import KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
 
 import foretest as ft
 
@@ -79,7 +81,12 @@ def test_given_too_wide_for_curves_in_each_column(learner):
 @pytest.mark.parametrize("statistic", ["covariance", "rank_sum"])
 @pytest.mark.parametrize(
     "learner",
-    ["lasso", ft.learners.XGBoost(n_estimators=10), KNeighborsRegressor()],
+    [
+        "lasso",
+        ft.learners.XGBoost(n_estimators=10),
+        KNeighborsRegressor(),
+        make_pipeline(PCA(3), KNeighborsRegressor()),
+    ],
     ids=lambda each: str(each)[:7],
 )
 @pytest.mark.parametrize("case", [skewed_counts, noisy_copy])

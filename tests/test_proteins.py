@@ -142,13 +142,11 @@ def test_cells_are_joined_on_barcode(cite, caplog):
 def test_missing_values_are_masked_for_each_protein(cite):
     is_first = (cite["rna"].obs["donor"] == "donor0").to_numpy()
     values = cite["prot"].X
-    values[5, 0], values[is_first, 1], values[is_first, 4], values[:, 3], values[:, 7] = (
-        np.nan,
-        np.nan,
-        0,
-        0,
-        np.nan,
-    )
+    values[5, 0] = np.nan
+    values[is_first, 1] = np.nan
+    values[is_first, 4] = 0
+    values[:, 3] = 0
+    values[:, 7] = np.nan
     table = run(cite, covariates="donor")
     assert table["n_cells"].iloc[:5].tolist() == [899, (~is_first).sum(), 900, 900, (~is_first).sum()]
     assert table["status"].iloc[[0, 1, 4, 3, 7]].tolist() == ["tested"] * 3 + ["constant", "too few cells"]
@@ -206,10 +204,8 @@ def test_every_way_to_name_genes(cite):
     import scanpy as sc
 
     rna, own = cite["rna"], cite["prot"].var.loc["Ab0", "own_gene"]
-    rna.var["highly_variable"], rna.var["part"] = (
-        rna.var_names != own,
-        np.where(rna.var_names == own, "own", "rest"),
-    )
+    rna.var["highly_variable"] = rna.var_names != own
+    rna.var["part"] = np.where(rna.var_names == own, "own", "rest")
     rna.layers["logs"] = log_normalised(rna.X)
     sc.tl.rank_genes_groups(rna, "cell_type", layer="logs")
     sets = {

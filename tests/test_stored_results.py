@@ -17,3 +17,34 @@ def test_spatial_results_of_0_1_0():
     np.testing.assert_array_equal(second["qval"], adata.varm["svg_slide_qval"][:, 1])
     assert ft.get.null_pvalues(adata).shape == (16, 2)
     assert len(ft.get.expression_maps(adata, "gene0")) == 190
+
+
+def test_all_tools_of_0_2_0():
+    adata = ad.read_h5ad(Path(__file__).parent / "stored" / "tools_0.2.0.h5ad")
+    for key in ("svg", "fab"):
+        table = ft.get.results(adata, key).loc[adata.var_names]
+        for column in adata.var.filter(regex=f"^{key}_"):
+            np.testing.assert_array_equal(table[column.removeprefix(f"{key}_")], adata.var[column])
+    for key in ("predictability", "enrichment", "svg_power", "predictability_power"):
+        assert (
+            ft.get.results(adata, key).sort_index().equals(adata.uns[key]["results"].reset_index(drop=True))
+        )
+    np.testing.assert_array_equal(ft.get.importance(adata)[["x", "y", "xy"]], adata.varm["svg_importance"])
+    np.testing.assert_array_equal(ft.get.module_scores(adata)[["M1", "M2"]], adata.obsm["module_scores"])
+    assert len(ft.get.results(adata, "module")) == adata.var["module"].count()
+    assert set(ft.get.drivers(adata)["protein"]) == {"p", "q"}
+    assert ft.get.predictions(adata, "p")["group"].value_counts().to_dict() == {"B": 58, "NK/T": 58}
+    assert ft.get.fab_summary(adata)["model"] == "shared noise"
+    ft.tl.protein_power(adata, n_cells=[50], n_repeats=1)
+    assert ft.get.power(adata, "predictability")["power"].min() > 0
+
+
+def test_a_factorisation_and_a_grid_of_0_2_0():
+    factors = ad.read_h5ad(Path(__file__).parent / "stored" / "factors_0.2.0.h5ad")
+    assert ft.get.results(factors, "factorize")["modality"].tolist() == ["crispr", "expression", "mutation"]
+    assert len(ft.get.trace(factors)) == 3 * 2 * 8
+    stored = ft.get.results(factors, "fab").set_index("line", append=True)["effect"].unstack()
+    np.testing.assert_array_equal(stored.loc[factors.var_names, factors.obs_names], factors.X.T)
+    experiment = ft.datasets.simulated_experiment(n_genes=12)
+    ft.tl.fab_pvalues(experiment, "condition", features=factors)
+    assert ft.get.fab_summary(experiment)["n_with_features"] == 12

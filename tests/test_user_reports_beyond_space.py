@@ -18,10 +18,8 @@ def cells(plain):
     plain.obsm["prot"] = pd.DataFrame(
         rng.poisson(5 + plain.X[:, :4] * [3, 0, 0, 0]), plain.obs_names, list("abcd")
     )
-    plain.obs["sample"], plain.obs["arm"] = (
-        pd.Categorical(np.arange(1000) % 8),
-        pd.Categorical(np.resize(["B", "NK/T"], 1000)),
-    )
+    plain.obs["sample"] = pd.Categorical(np.arange(1000) % 8)
+    plain.obs["arm"] = pd.Categorical(np.resize(["B", "NK/T"], 1000))
     plain.varm["side"] = rng.normal(size=(50, 2))
     return plain
 

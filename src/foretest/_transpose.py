@@ -35,11 +35,9 @@ def by_gene(
     starts = np.r_[0, np.cumsum(counts.sum(0))]
     cursors = starts[:-1] + np.cumsum(counts, axis=0) - counts
     index_type = np.int32 if starts[-1] < 2**31 else np.int64
-    spots, values, totals = (
-        new_array(starts[-1], index_type, on_disk=on_disk),
-        new_array(starts[-1], matrix.dtype, on_disk=on_disk),
-        np.zeros(len(rows)),
-    )
+    spots = new_array(starts[-1], index_type, on_disk=on_disk)
+    values = new_array(starts[-1], matrix.dtype, on_disk=on_disk)
+    totals = np.zeros(len(rows))
     threads.map(
         lambda i: _place(
             matrix.indptr, matrix.indices, matrix.data, rows, cursors[i], spots, values, totals, *parts[i]

@@ -96,10 +96,8 @@ def simulated_cite(
     ]
     rna.obs["cell_type"] = pd.Categorical([f"type{number}" for number in sample.cell_type])
     rna.obs["donor"] = pd.Categorical([f"donor{number}" for number in sample.donor])
-    protein.var["isotype_control"], protein.var["signal"] = (
-        sample.signal == "control",
-        pd.Categorical(sample.signal),
-    )
+    protein.var["isotype_control"] = sample.signal == "control"
+    protein.var["signal"] = pd.Categorical(sample.signal)
     protein.var["own_gene"] = pd.Categorical(
         rna.var_names[sample.own_gene].where(sample.signal == "own gene")
     )

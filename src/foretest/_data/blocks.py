@@ -39,10 +39,8 @@ def read_in_blocks(source: Any) -> sparse.csr_array:
 
 
 def _slices(source: Any, is_by_gene: bool, chunk: int) -> Iterator[sparse.csr_array]:
-    length, entries = (
-        source.shape[int(is_by_gene)],
-        source.group["data"].shape[0] if hasattr(source, "group") else source.shape[0] * source.shape[1],
-    )
+    length = source.shape[int(is_by_gene)]
+    entries = source.group["data"].shape[0] if hasattr(source, "group") else source.shape[0] * source.shape[1]
     step = chunk * max(1, length * _disk.BLOCK_ENTRIES // (chunk * max(entries, 1)))
     for first in range(0, length, step):
         yield _clean(source[:, first : first + step].T if is_by_gene else source[first : first + step])
@@ -59,13 +57,11 @@ def _dask_blocks(source: Any, is_by_gene: bool) -> Iterator[sparse.csr_array]:
         blocks = dask.compute(*stripes[first : first + count])
         yield from blocks
         # Enough at once to keep workers busy, as far as the sizes seen so far allow.
-        first, count = (
-            first + count,
-            min(
-                2 * count,
-                _MOST_DASK_BLOCKS,
-                max(2, 2 * _disk.BLOCK_ENTRIES // max(1, *(block.nnz for block in blocks))),
-            ),
+        first = first + count
+        count = min(
+            2 * count,
+            _MOST_DASK_BLOCKS,
+            max(2, 2 * _disk.BLOCK_ENTRIES // max(1, *(block.nnz for block in blocks))),
         )
 
 

@@ -59,10 +59,8 @@ def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imput
     if selection.groupby is not None:
         require_key("groupby", selection.groupby, "obs", annotations.obs.columns)
         is_labelled = annotations.obs[selection.groupby].notna().to_numpy()
-        left_out[f"without a label in {selection.groupby!r}"], keep = (
-            int((keep & ~is_labelled).sum()),
-            keep & is_labelled,
-        )
+        left_out[f"without a label in {selection.groupby!r}"] = int((keep & ~is_labelled).sum())
+        keep = keep & is_labelled
     rows = np.flatnonzero(keep)
     given_depth = read_size_factors(annotations, selection.size_factors, rows) if len(rows) else None
     expression = found.expression(selection.layer, barcodes[rows])

@@ -70,10 +70,8 @@ def read_table(adata: AnnData, key: str) -> pd.DataFrame:
         )
         table.insert(0, "line", lines[np.tile(np.arange(len(lines)), adata.n_vars)])
         table["status"] = pd.Categorical.from_codes(table["status"], STATUSES)
-    is_hit, was_hit = (
-        table["significant"].to_numpy(),
-        table["classical_qval"].to_numpy() <= record["params"]["alpha"],
-    )
+    is_hit = table["significant"].to_numpy()
+    was_hit = table["classical_qval"].to_numpy() <= record["params"]["alpha"]
     return table.assign(
         change=pd.Categorical.from_codes(is_hit + 2 * was_hit, ["", "gained", "lost", "kept"])
     )

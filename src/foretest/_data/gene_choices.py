@@ -11,26 +11,13 @@ import pandas as pd
 
 from foretest._data.annotations import require_key
 from foretest._data.modalities import Modalities
+from foretest.proteins.study import EVERY_GROUP, GeneChoice, in_any_group
 
 logger = logging.getLogger(__name__)
-
-EVERY_GROUP = ""
-GeneChoice = dict[str, np.ndarray]
-"""Ascending positions among the genes for each group, or under `EVERY_GROUP` for all alike."""
 
 MOST_SETS = 500
 N_MARKERS = 100
 _ALIASES = {"variable": "highly_variable", "markers": "rank_genes_groups"}
-
-
-def for_group(choice: GeneChoice, group: str) -> np.ndarray:
-    """Return a group's genes, which may be none."""
-    return choice.get(EVERY_GROUP, choice.get(group, np.zeros(0, int)))
-
-
-def in_any_group(choice: GeneChoice) -> np.ndarray:
-    """Return all genes of a choice."""
-    return np.unique(np.concatenate([np.zeros(0, int), *choice.values()]))
 
 
 class GeneChooser:

@@ -9,34 +9,31 @@ import numpy as np
 import pandas as pd
 
 from foretest._data.cite import ALL_CELLS, CiteSelection
-from foretest._data.gene_choices import EVERY_GROUP, GeneChoice
 from foretest._data.modalities import Modalities, find_modalities
 from foretest._data.records import PROTEINS, labels, method_of, resolve_key, stored
 from foretest.proteins.cells import log_proteins
-
-GIVEN = "given"
-"""The label under which the given genes are stored, and tested beside modules."""
+from foretest.proteins.study import EVERY_GROUP, GIVEN, GeneChoice, Question
 
 
-def gene_table(sets: dict[str, GeneChoice], given: GeneChoice, names: pd.Index) -> pd.DataFrame:
+def gene_table(question: Question, names: pd.Index) -> pd.DataFrame:
     """List the genes of each set and group. One empty name stands for all genes."""
     parts = [
         pd.DataFrame(
             {
                 "gene_set": label,
-                "is_given": choice is given,
+                "is_given": choice is question.given,
                 "group": group,
                 "gene": [""] if len(genes) == len(names) else list(names[genes]),
             }
         )
-        for label, choice in [*sets.items(), (GIVEN, given)]
+        for label, choice in [*question.sets.items(), (GIVEN, question.given)]
         for group, genes in choice.items()
         if len(genes)
     ]
     return pd.concat(parts) if parts else pd.DataFrame()
 
 
-def read_gene_choices(record: dict[str, Any], names: pd.Index) -> tuple[dict[str, GeneChoice], GeneChoice]:
+def read_question(record: dict[str, Any], names: pd.Index) -> Question:
     """Undo `gene_table`."""
     sets: dict[str, GeneChoice] = {}
     given: GeneChoice = {}
@@ -45,7 +42,7 @@ def read_gene_choices(record: dict[str, Any], names: pd.Index) -> tuple[dict[str
     )["gene"]:
         positions = np.flatnonzero(names.isin(genes) | (genes.tolist() == [""]))
         (given if is_given else sets.setdefault(label, {}))[group or EVERY_GROUP] = positions
-    return sets, given
+    return Question(sets, given, "n_modules" in record["params"])
 
 
 def read_inputs(data: Any, key: str | None) -> tuple[Modalities, CiteSelection, dict[str, Any]]:

@@ -52,11 +52,9 @@ def guide(
             estimates.typical_error[is_used],
         )
         shift, slope, promise = np.zeros((3, len(is_used)))
-        shift[is_used], slope[is_used], promise[is_used] = (
-            found.shift,
-            found.slope,
-            0 if found.promise is None else found.promise,
-        )
+        shift[is_used] = found.shift
+        slope[is_used] = found.slope
+        promise[is_used] = 0 if found.promise is None else found.promise
         return "shared noise", replace(
             found, shift=shift, slope=slope, promise=None if found.promise is None else promise
         )

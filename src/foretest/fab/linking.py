@@ -157,10 +157,8 @@ class _Problem:
         is_known = np.isfinite(self.noise)
         z, noise = self.z[is_known], self.noise[is_known]
         typical = float(np.median(noise))
-        tau2, largest = (
-            max(float(np.median(z * z)) / 0.455 - typical, 0.1 * typical),
-            2 * float(np.square(z).max() + typical),
-        )
+        tau2 = max(float(np.median(z * z)) / 0.455 - typical, 0.1 * typical)
+        largest = 2 * float(np.square(z).max() + typical)
         for _ in range(50):
             _, _, gram, moments = self._normal_equations(tau2)
             sizes, turn = np.linalg.eigh(gram)

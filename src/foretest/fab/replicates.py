@@ -39,11 +39,9 @@ def fit_replicates(values: np.ndarray, design: np.ndarray, status: np.ndarray) -
     order = np.argsort(np.nansum(values, axis=1), kind="stable")
     values, design = values[order], design[order]
     is_present = ~np.isnan(values)
-    filled, patterns, pattern = (
-        np.where(is_present, values, 0),
-        np.ones((1, len(values)), bool),
-        np.zeros(values.shape[1], int),
-    )
+    filled = np.where(is_present, values, 0)
+    patterns = np.ones((1, len(values)), bool)
+    pattern = np.zeros(values.shape[1], int)
     if len(gaps := np.flatnonzero(~is_present.all(0))):
         distinct, kind = np.unique(is_present[:, gaps].T, axis=0, return_inverse=True)
         patterns, pattern[gaps] = np.vstack([patterns, distinct]), kind.ravel() + 1

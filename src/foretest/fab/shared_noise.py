@@ -34,10 +34,8 @@ def guide_by_replicates(contrasts: np.ndarray, terms: np.ndarray, typical_error:
     ]
     predicted = np.zeros(len(x))
     if trusted := [(prediction, gate) for prediction, gate in candidates if gate > _LEAST_RATIO]:
-        columns, gates = (
-            np.column_stack([prediction for prediction, _ in trusted]),
-            np.array([gate for _, gate in trusted]),
-        )
+        columns = np.column_stack([prediction for prediction, _ in trusted])
+        gates = np.array([gate for _, gate in trusted])
         bound = np.quantile(np.abs(columns), 1 - _CLIPPED_SHARE, axis=0)
         columns = np.clip(columns, -bound, bound)
         predicted = columns @ (_nonnegative_slopes(columns, x) * (1 - _LEAST_RATIO / gates))

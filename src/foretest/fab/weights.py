@@ -22,10 +22,8 @@ def fitted_weights(pvalues: np.ndarray, promise: np.ndarray) -> np.ndarray:
 
     if len(pvalues) < _LEAST_HYPOTHESES or not np.ptp(promise):
         return np.ones(len(pvalues))
-    scores, kept = (
-        (promise - promise.mean()) / promise.std(),
-        slice(None, None, 1 + len(pvalues) // _MOST_FITTED),
-    )
+    scores = (promise - promise.mean()) / promise.std()
+    kept = slice(None, None, 1 + len(pvalues) // _MOST_FITTED)
     score, log_p = scores[kept], np.log(np.maximum(pvalues[kept], 1e-8))
 
     def deviance(parameters: np.ndarray) -> tuple[float, np.ndarray]:

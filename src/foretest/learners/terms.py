@@ -15,6 +15,7 @@ _SHAPE_SHARES = np.array([0.85, 0.05, 0.1])
 
 _LEAST_NONZERO = 5
 _LARGEST_SCORE = 10.0
+_ROWS_FOR_SLOPES = 1000
 
 
 class Shapes:
@@ -28,7 +29,15 @@ class Shapes:
         else:
             variance = column_sums(x - mean.astype(x.dtype), 2) / rows
         is_usable = (filled >= _LEAST_NONZERO) & (variance > (4 * np.finfo(x.dtype).eps * mean) ** 2)
-        self._scales = np.array([mean, is_usable / np.sqrt(np.where(is_usable, variance, 1))])
+        gain = is_usable / np.sqrt(np.where(is_usable, variance, 1))
+        self._scales = np.array([mean, gain, np.zeros(len(mean))])
+        """The centre, the gain, and the slope taken out of the bump, where skew would put one."""
+        line, _, bump = self(x[:: 1 + rows // _ROWS_FOR_SLOPES])
+        sums, count = [column_sums(part) for part in (line, bump, line * bump)], line.shape[0]
+        spread = column_sums(line, 2) - sums[0] ** 2 / count
+        self._scales[2] = (sums[2] - sums[0] * sums[1] / count) / np.maximum(spread, 1e-3 * count)
+        # A mostly zero feature has no middle, and its bump serves to say whether it is seen.
+        self._scales[2, 4 * filled < rows] = 0
 
     def __call__(self, x: Matrix) -> list[Matrix]:
         """Return one matrix for each of `SHAPES`."""
@@ -109,7 +118,7 @@ def weighted_sum(matrices: list[Matrix], coefficients: np.ndarray) -> np.ndarray
 def _shapes_at(value: float, scales: np.ndarray, column: int) -> tuple[float, float, float]:
     score = (value - scales[0, column]) * scales[1, column]
     line, square = min(max(score, -_LARGEST_SCORE), _LARGEST_SCORE), score * score
-    return line, score / np.sqrt(0.5 + square), 1 / (1 + square * (1 + square)) - 1
+    return line, score / np.sqrt(0.5 + square), 1 / (1 + square * (1 + square)) - 1 - scales[2, column] * line
 
 
 @kernel

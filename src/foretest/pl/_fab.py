@@ -37,14 +37,10 @@ def fab_gain(adata: AnnData, key: str | None = None, *, n_labels: int = 8, ax: A
     """
     require_count("n_labels", n_labels, 0, 12)
     key = resolve_key(adata, key, FAB)
-    table, line = (
-        any_table(adata, key).dropna(subset="pval"),
-        -np.log10(stored(adata, key, FAB)["params"]["alpha"]),
-    )
-    points, change = (
-        -np.log10(np.maximum(table[["classical_qval", "qval"]].to_numpy(), 1e-300)),
-        table["change"].to_numpy(),
-    )
+    table = any_table(adata, key).dropna(subset="pval")
+    line = -np.log10(stored(adata, key, FAB)["params"]["alpha"])
+    points = -np.log10(np.maximum(table[["classical_qval", "qval"]].to_numpy(), 1e-300))
+    change = table["change"].to_numpy()
     edge = 1.15 * max(points[np.isin(change, ["gained", "lost"])].max(initial=0), 2.2 * line)
     points = np.minimum(points, edge)
 

@@ -65,10 +65,8 @@ def predictability(
         .sum()
     )
     names = chosen("proteins", proteins, list(strength.sort_values(ascending=False, kind="stable").index))
-    types, sets = (
-        chosen("groups", groups, list(stored["group"].unique())),
-        chosen("gene_sets", gene_sets, list(stored["gene_set"].unique())),
-    )
+    types = chosen("groups", groups, list(stored["group"].unique()))
+    sets = chosen("gene_sets", gene_sets, list(stored["gene_set"].unique()))
     if (count := len(names) * len(types) * len(sets)) > MOST_CELLS:
         raise ValueError(
             f"That is {count} tests, and the limit is {MOST_CELLS}. Pass fewer proteins, groups or gene_sets."

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import logging
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from foretest._progress import progress
 from foretest._threads import threads
 from foretest.learners.estimators import Estimator
-from foretest.learners.matrices import dense
 from foretest.learners.presets import as_learner
 from foretest.prediction import inputs
 from foretest.prediction.losses import DISCRETE_LOSSES, Loss
 from foretest.prediction.responses import failure_notice, report_on
-from foretest.prediction.result import PredictionResult, summarise
-from foretest.prediction.settings import Predictors, Settings, Statistic
+from foretest.prediction.result import PredictionResult, as_result
+from foretest.prediction.settings import Settings, Statistic
 
 logger = logging.getLogger(__name__)
 
@@ -93,78 +92,36 @@ def prediction_test(
     >>> (ft.prediction_test(x, y).pval < 0.001).tolist()
     [True, False]
     """
-    listed = inputs.as_blocks(x)
-    named = {f"x[{number}]": block for number, block in enumerate(listed)} if listed else {"x": x}
-    optional = {name: value for name, value in (("given", given), ("groups", groups)) if value is not None}
-    inputs.require_same_rows(named | {"y": y} | optional)
-    blocks = [inputs.read_features(name, block) for name, block in named.items()]
-    if not all(names for _, names in blocks):
-        raise ValueError("x has no columns. Pass at least one feature.")
-    if listed and null_learner is not None:
-        raise ValueError(
-            "null_learner compares two learners on the same features. Pass x as one matrix, not a list."
-        )
-    nothing = np.zeros((blocks[0][0].shape[0], 0))
-    known = nothing if given is None else dense(inputs.read_features("given", given)[0])
-    if null_learner is not None and given is not None:
-        both, names = (
-            np.hstack([dense(blocks[0][0]), known]),
-            [f"given{column}" for column in range(known.shape[1])],
-        )
-        blocks, known = [(both, blocks[0][1] + names)], nothing
-    codes = None if groups is None else inputs.read_groups(groups)
-    if loss is None:
-        classifies = any(
-            hasattr(each, "fit") and Estimator(each).is_classifier
-            for each in (learner, null_learner)
-            if not isinstance(each, type)
-        )
-        loss = "cross_entropy" if classifies or inputs.has_labels(y) else "squared"
+    design = inputs.read_design(x, y, given, groups, shares_given=null_learner is not None)
+    loss = loss or _default_loss(y, learner, null_learner)
     responses = inputs.read_responses(y, as_classes=loss in DISCRETE_LOSSES)
-    seed, summaries, attempted = int(np.random.default_rng(rng).integers(2**63)), [], 0
-    failures: list[str] = []
+    seed, reports = int(np.random.default_rng(rng).integers(2**63)), []
 
-    with threads(n_jobs) as pool, progress("Testing responses", len(blocks)) as advance:
-        for number, (block, _) in enumerate(blocks):
-            if number:
-                known = np.hstack([known, dense(blocks[number - 1][0])])
-            width = block.shape[1] + known.shape[1]
-            rival = (
-                None
-                if null_learner is None
-                else as_learner("null_learner", null_learner, width=width, loss=loss)
-            )
+    with threads(n_jobs) as pool, progress("Testing responses", len(design.blocks)) as advance:
+        for data in design.in_sequence():
+            resolve = partial(as_learner, width=data.sets[0].shape[1] + data.given.shape[1], loss=loss)
+            rival = None if null_learner is None else resolve("null_learner", null_learner)
+            chosen = statistic or Settings.default_statistic(rival)
             settings = Settings(
-                as_learner("learner", learner, width=width, loss=loss),
-                statistic or Settings.default_statistic(rival),
+                resolve("learner", learner),
+                chosen,
                 n_splits,
                 rival,
                 loss,
                 n_folds,
                 n_permutations,
-                wants_importance=importance,
+                importance,
             )
-            report = report_on(
-                Predictors([block], known, nothing, codes), responses.values, settings, seed, pool, advance
-            )
-            tried = report.n_attempted
-            if report.refusals and not tried:
+            reports.append(report := report_on(data, responses.values, settings, seed, pool, advance))
+            if report.refusals and not report.n_attempted:
                 raise ValueError(report.refusals[0])
-            attempted, failures = attempted + tried, failures + list(report.findings.failures.values())
-            summaries.append(summarise(report, responses.owner))
-    if notice := failure_notice(failures, attempted, "responses"):
+    failures = [message for report in reports for message in report.findings.failures.values()]
+    if notice := failure_notice(failures, sum(report.n_attempted for report in reports), "responses"):
         logger.warning(notice)
+    return as_result(reports, responses, design.names if importance else None, has_blocks=design.is_list)
 
-    rises = np.hstack([summary.pop("importance") for summary in summaries])
-    labels = [
-        f"{name}.{label}" if listed else label
-        for name, (_, names) in zip(named, blocks, strict=True)
-        for label in names
-    ]
-    arrays = (
-        {name: np.array([summary[name] for summary in summaries]) for name in summaries[0]}
-        if listed
-        else summaries[0]
-    )
-    table = pd.DataFrame(rises, responses.names, labels) if importance else None
-    return PredictionResult(**arrays, importance=table, responses=responses.names)
+
+def _default_loss(y: Any, *learners: Any) -> Loss:
+    estimators = [each for each in learners if hasattr(each, "fit") and not isinstance(each, type)]
+    classifies = any(Estimator(each).is_classifier for each in estimators)
+    return "cross_entropy" if classifies or inputs.has_labels(y) else "squared"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from scipy import sparse
 
 from foretest.learners.matrices import dense, settled
 from foretest.learners.protocol import Matrix
+from foretest.prediction.settings import Predictors
 
 MOST_CLASSES = 100
 
@@ -25,10 +27,46 @@ class Responses:
     names: list[str]
 
 
-def as_blocks(x: Any) -> list[Any] | None:
-    """Return the blocks of a list of matrices; a list of rows, or anything else, is one matrix."""
-    is_list = isinstance(x, list | tuple) and len(x) and all(hasattr(block, "shape") for block in x)
-    return list(x) if is_list else None
+@dataclass(frozen=True)
+class Design:
+    """Blocks of features, and what all are tested beyond."""
+
+    blocks: list[Matrix]
+    names: list[str]
+    given: np.ndarray
+    groups: np.ndarray | None
+    is_list: bool
+
+    def in_sequence(self) -> Iterator[Predictors]:
+        """Yield each block, given also those before it."""
+        for number, block in enumerate(self.blocks):
+            given = np.hstack([self.given, *map(dense, self.blocks[:number])])
+            yield Predictors([block], given, given[:, :0], self.groups)
+
+
+def read_design(x: Any, y: Any, given: Any, groups: Any, *, shares_given: bool) -> Design:
+    """With `shares_given`, two learners are compared, and the given features join `x` for both."""
+    # A list of rows is one matrix.
+    is_list = isinstance(x, list | tuple) and bool(x) and all(hasattr(block, "shape") for block in x)
+    if is_list and shares_given:
+        raise ValueError(
+            "null_learner compares two learners on the same features. Pass x as one matrix, not a list."
+        )
+    named = {f"x[{number}]": block for number, block in enumerate(x)} if is_list else {"x": x}
+    optional = {name: value for name, value in (("given", given), ("groups", groups)) if value is not None}
+    require_same_rows(named | {"y": y} | optional)
+    blocks, names = [], []
+    for argument, block in named.items():
+        matrix, columns = read_features(argument, block)
+        if not columns:
+            raise ValueError(f"{argument} has no columns. Pass at least one feature.")
+        blocks.append(matrix)
+        names += [f"{argument}.{column}" for column in columns] if is_list else columns
+    known = np.zeros((blocks[0].shape[0], 0)) if given is None else dense(read_features("given", given)[0])
+    if shares_given and known.shape[1]:
+        names += [f"given{column}" for column in range(known.shape[1])]
+        blocks, known = [np.hstack([dense(blocks[0]), known])], known[:, :0]
+    return Design(blocks, names, known, None if groups is None else read_groups(groups), is_list)
 
 
 def require_same_rows(inputs: dict[str, Any]) -> None:

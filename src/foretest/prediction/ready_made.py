@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from foretest.prediction.loop import Findings
 from foretest.prediction.nuisance import require_room
 from foretest.prediction.settings import Predictors, TooFewObservationsError
 from foretest.prediction.single_features import association_on_all
 from foretest.prediction.splits import LEAST_FOLD
+from foretest.prediction.tally import Findings
 from foretest.prediction.verdict import error_ratio
 
 
@@ -17,10 +17,8 @@ def judge_predictions(data: Predictors, y: np.ndarray, predictions: np.ndarray) 
     require_room(max(data.conditions.shape[1], LEAST_FOLD // 2), len(y))
     association = association_on_all(data)
     test = association.of(y.astype(float))
-    log_p, left = (
-        test.log_p(predictions.astype(float))[None],
-        test.overall.residuals(predictions.astype(float)),
-    )
+    log_p = test.log_p(predictions.astype(float))[None]
+    left = test.overall.residuals(predictions.astype(float))
     if np.isnan(log_p).all():
         raise TooFewObservationsError(
             "Too few groups, and too few observations within them, are left to judge by."

@@ -10,9 +10,10 @@ from scipy import special
 
 from foretest._progress import scaled
 from foretest._threads import Threads
-from foretest.prediction.loop import Findings, split_fit_test
+from foretest.prediction.loop import split_fit_test
 from foretest.prediction.ready_made import judge_predictions
 from foretest.prediction.settings import Predictors, Settings, TooFewObservationsError
+from foretest.prediction.tally import Findings
 
 STATUSES = ("tested", "constant", "too few observations", "learner failed")
 TESTED, CONSTANT, TOO_FEW, FAILED = range(len(STATUSES))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 import pandas as pd
 
+from foretest.prediction.inputs import Responses
 from foretest.prediction.responses import STATUSES, Report
 from foretest.stats.combination import cauchy_combination
 from foretest.stats.tails import to_pvalues
@@ -65,7 +66,20 @@ class PredictionResult:
         return table
 
 
-def summarise(report: Report, owner: np.ndarray) -> dict[str, np.ndarray]:
+def as_result(
+    reports: list[Report], responses: Responses, features: list[str] | None, *, has_blocks: bool
+) -> PredictionResult:
+    """Join the blocks' reports. `features` names the importances, if they were measured."""
+    summaries = [_summarise(report, responses.owner) for report in reports]
+    rises = np.hstack([summary.pop("importance") for summary in summaries])
+    importance = None if features is None else pd.DataFrame(rises, responses.names, features)
+    arrays = {name: np.array([summary[name] for summary in summaries]) for name in summaries[0]}
+    return PredictionResult(
+        **arrays if has_blocks else summaries[0], importance=importance, responses=responses.names
+    )
+
+
+def _summarise(report: Report, owner: np.ndarray) -> dict[str, np.ndarray]:
     """Return the array fields. The classes of one response are combined by Cauchy's rule, or averaged."""
     place = np.arange(len(owner)) - np.searchsorted(owner, owner)
 

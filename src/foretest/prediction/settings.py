@@ -9,6 +9,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from foretest._counts import require_count
+from foretest.learners.additive import Additive
 from foretest.learners.estimators import Estimator, LeastSquares
 from foretest.learners.protocol import Learner, Matrix
 from foretest.prediction.losses import DISCRETE_LOSSES, Loss
@@ -103,6 +104,12 @@ class Settings:
     def is_foreign(self) -> bool:
         """Whether a learner runs others' Python code."""
         return self.learner.is_foreign or bool(self.null_learner and self.null_learner.is_foreign)
+
+    @property
+    def tests_single_features(self) -> bool:
+        """Whether each feature is also tested alone, which answers the same question only in these cases."""
+        is_plain = self.statistic == "covariance" and self.null_learner is None and self.loss != "huber"
+        return is_plain and isinstance(self.learner, Additive)
 
     @property
     def null_is_linear(self) -> bool:

@@ -9,7 +9,8 @@ from scipy import sparse
 
 from foretest.learners.additive import Additive
 from foretest.learners.matrices import dense
-from foretest.learners.protocol import Matrix
+from foretest.learners.presets import as_learner
+from foretest.learners.protocol import Learner, Matrix
 from foretest.prediction.association import Association
 from foretest.prediction.fitting import Fit, Trainer, beyond_curves, features_for, part_due_to, spare_curves
 from foretest.prediction.nuisance import (
@@ -76,7 +77,7 @@ def _outcomes(data: Predictors, y: np.ndarray, stage: Stage, settings: Settings)
     elif curves is not None:
         null = trainer.fit(Additive(), curves[train], curves[test])
     else:
-        null = trainer.fit(learner if learns_given else None, data.given[train], data.given[test])
+        null = _fit_given(trainer, learner if learns_given else None, data.given[train], data.given[test])
     judge = Judge(
         y[test],
         null,
@@ -108,6 +109,16 @@ def _outcomes(data: Predictors, y: np.ndarray, stage: Stage, settings: Settings)
             )
         )
     return outcomes
+
+
+def _fit_given(trainer: Trainer, learner: Learner | None, train: np.ndarray, test: np.ndarray) -> Fit:
+    try:
+        return trainer.fit(learner, train, test)
+    except ValueError:
+        if not (learner and learner.is_foreign):
+            raise
+    # A pipeline that keeps ten components, say, cannot be fitted to two given columns.
+    return trainer.fit(as_learner("learner", "auto", width=train.shape[1], loss=None), train, test)
 
 
 def _conditioning(data: Predictors, stage: Stage, settings: Settings) -> tuple[TrainedNuisance, Association]:

@@ -50,10 +50,8 @@ def kernel_moments(scale: Scale, design: Design) -> KernelMoments:
         fourth = (local - own_share) @ (smoothed - own_share / bin_share) ** 2 / 2
 
     offset = offset.astype(np.float32)
-    mass, square_mass = (
-        max(spots * (bin_share @ smoothed - own_share.sum()), 1e-9),
-        spots * (local - own_share).sum(),
-    )
+    mass = max(spots * (bin_share @ smoothed - own_share.sum()), 1e-9)
+    square_mass = spots * (local - own_share).sum()
     df = min(second**2 / max(fourth, 1e-300), 1e9)
     return KernelMoments(offset, mass, max(square_mass, 1e-18), 2 * second, df)
 

@@ -59,11 +59,9 @@ def scan_with_learner(
         report = report_on(
             data, slide.residuals(genes), settings, seed, threads, scaled(advance, len(genes) / len(tested))
         )
-        log_p[genes], r2[genes], spread[genes] = (
-            report.findings.log_p[0],
-            report.r2[0],
-            report.split_scores[1][0],
-        )
+        log_p[genes] = report.findings.log_p[0]
+        r2[genes] = report.r2[0]
+        spread[genes] = report.split_scores[1][0]
         for rises, measured in zip(importance.values(), report.findings.importance[0], strict=False):
             rises[genes] = measured
         reasons = [STATUSES.index(name) for name in ("tested", "learner failed", "constant")]

@@ -44,10 +44,8 @@ def sample(
         for each in modalities
     ]
     trace = np.empty((len(modalities), 2 + N_PROBES, n_chains, n_sweeps))
-    sums, predicted = (
-        [np.zeros((size, rank)) for size, rank in zip(shape, ranks, strict=True)],
-        [np.zeros(len(part.values)) for part in hidden],
-    )
+    sums = [np.zeros((size, rank)) for size, rank in zip(shape, ranks, strict=True)]
+    predicted = [np.zeros(len(part.values)) for part in hidden]
     averaged = range(n_sweeps - 1, n_sweeps // 2 - 1, -(1 + n_sweeps // 2 // _MOST_AVERAGED))
     for number, generator in enumerate(rng.spawn(n_chains)):
         chain = Chain(modalities, shape, ranks, generator)

@@ -151,12 +151,10 @@ def fab_pvalues(
     if is_table or effect is not None:
         estimates = read_effects(data.var, effect, standard_error, df, wanted)
     elif standard_error is not None:
-        estimates, lines = (
-            grid_from_matrix(
-                data, layer, standard_error, df, np.outer(read_mask(data, "obs", mask_obs), wanted)
-            ),
-            data.obs_names,
+        estimates = grid_from_matrix(
+            data, layer, standard_error, df, np.outer(read_mask(data, "obs", mask_obs), wanted)
         )
+        lines = data.obs_names
     elif line_key is not None:
         estimates, lines = grid_from_replicates(
             data, comparison, line_key, np.flatnonzero(read_mask(data, "obs", mask_obs)), wanted

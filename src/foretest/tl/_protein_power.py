@@ -13,15 +13,15 @@ import pandas as pd
 from foretest._counts import require_count
 from foretest._data.cite import read_cells
 from foretest._data.containers import readable, table_of, writing
-from foretest._data.protein_results import read_gene_choices, read_inputs
+from foretest._data.protein_results import read_inputs, read_question
 from foretest._data.records import POWER, PROTEINS, check_key, new_record, resolve_key
 from foretest._threads import threads
 from foretest.learners.presets import as_learner, stored_learner
 from foretest.prediction.settings import Settings
 from foretest.proteins.cells import Cells
 from foretest.proteins.panel import Panel
+from foretest.proteins.study import study_groups
 from foretest.simulate.power import power_study
-from foretest.tl._protein_predictability import comparisons
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def protein_power(
         "learner", stored_learner(params["learner"], learner), width=len(found.gene_columns), loss="squared"
     )
     data, generator = read_cells(found, selection, params.get("mask_obs")), np.random.default_rng(rng)
-    sets, known = read_gene_choices(record, found.genes.index)
+    question, names = read_question(record, found.genes.index), (found.protein_names, found.genes.index)
     controls = results[results["is_control"]] if "is_control" in results else results[:0]
     wanted, is_control = (
         found.protein_names.isin(rows.index.get_level_values("protein")) for rows in (results, controls)
@@ -101,13 +101,10 @@ def protein_power(
         return data.cells.take(np.sort(rng.choice(data.groups[group], n_cells, replace=False)))
 
     def pvalues(group: str, rows: pd.Index, cells: Cells) -> np.ndarray:
-        asked = comparisons(sets, known, group, with_given="n_modules" in params)
-        table = pd.concat([panel.test(cells, each, pool, lambda _: None).table for each in asked])
-        return np.asarray(
-            np.exp(
-                table.set_index([found.protein_names[table["protein"]], "gene_set"])["log_p"].reindex(rows)
-            )
-        )
+        table = study_groups(
+            cells, {group: np.arange(len(cells.levels))}, question, panel, names, pool, lambda _: None
+        ).table
+        return np.asarray(np.exp(table.set_index(["protein", "gene_set"])["log_p"].reindex(rows)))
 
     curves = []
     with threads(n_jobs) as pool:

@@ -14,26 +14,19 @@ from foretest._counts import require_count
 from foretest._data.annotations import as_names
 from foretest._data.cite import CiteData, CiteSelection, read_cells
 from foretest._data.containers import readable, table_of, writing
-from foretest._data.gene_choices import (
-    EVERY_GROUP,
-    MOST_SETS,
-    GeneChoice,
-    GeneChooser,
-    for_group,
-    in_any_group,
-)
-from foretest._data.modalities import Modalities, find_modalities
-from foretest._data.protein_results import GIVEN, gene_table, write_results
+from foretest._data.gene_choices import MOST_SETS, GeneChooser
+from foretest._data.modalities import find_modalities
+from foretest._data.protein_results import gene_table, write_results
 from foretest._data.records import PROTEINS, check_key, new_record
 from foretest._disk import is_on_disk
-from foretest._progress import progress, scaled
+from foretest._progress import progress
 from foretest._threads import threads
 from foretest.learners.presets import as_learner, describe
 from foretest.prediction.responses import failure_notice
 from foretest.prediction.settings import Settings, Statistic
-from foretest.proteins.genes import coexpression_modules
-from foretest.proteins.panel import Comparison, Panel, PanelResult
-from foretest.proteins.summary import KEYS, by_protein, decided
+from foretest.proteins.panel import Panel
+from foretest.proteins.study import Question, study_groups
+from foretest.proteins.summary import by_protein, decided
 from foretest.stats.fdr import Correction, check_error_control
 
 logger = logging.getLogger(__name__)
@@ -165,10 +158,8 @@ def protein_predictability(
     )
     wanted = np.ones(len(is_control), bool) if mask_var is None else found.protein_mask("mask_var", mask_var)
     selection = CiteSelection(groupby, as_names(covariates), split_by, size_factors, layer, protein_layer)
-    data, seed = (
-        read_cells(found, selection, mask_obs, imputed),
-        int(np.random.default_rng(rng).integers(2**63)),
-    )
+    data = read_cells(found, selection, mask_obs, imputed)
+    seed = int(np.random.default_rng(rng).integers(2**63))
 
     if is_on_disk(data.cells.expression) and 2 * max(map(len, data.groups.values())) > len(data.barcodes):
         logger.warning(
@@ -176,35 +167,25 @@ def protein_predictability(
             "mask_obs would need less."
         )
     chooser = GeneChooser(found, None if groupby is None else list(data.groups))
-    sets = chooser.sets(genes) if imputed is None else {"imputed": {}}
-    known = {} if given is None else chooser.one("given", given)
+    question = Question(
+        chooser.sets(genes) if imputed is None else {"imputed": {}},
+        {} if given is None else chooser.one("given", given),
+    )
     if n_modules is not None:
-        sets = _modules(data, sets, known, n_modules, seed)
-    kept = next(iter(sets)) if predictions is True else predictions or None
-    if kept is not None and kept not in sets:
-        raise KeyError(f"predictions={predictions!r} is not among the gene sets {list(sets)}.")
-    panel, results = Panel(wanted, is_control, settings, seed, kept), []
+        require_count("n_modules", n_modules, most=MOST_SETS)
+        question = question.by_modules(data.cells, n_modules, seed)
+    kept = next(iter(question.sets)) if predictions is True else predictions or None
+    if kept is not None and kept not in question.sets:
+        raise KeyError(f"predictions={predictions!r} is not among the gene sets {list(question.sets)}.")
+    panel, names = Panel(wanted, is_control, settings, seed, kept), (found.protein_names, found.genes.index)
     with threads(n_jobs) as pool, progress("Testing proteins", len(data.barcodes)) as advance:
-        for group, rows in data.groups.items():
-            cells, asked = (
-                data.cells.take(rows),
-                comparisons(sets, known, group, with_given=n_modules is not None),
-            )
-            results += [
-                (group, panel.test(cells, each, pool, scaled(advance, len(rows) / len(asked))))
-                for each in asked
-            ]
+        study = study_groups(data.cells, data.groups, question, panel, names, pool, advance)
 
     table, drivers = decided(
-        *_named(results, found), list(found.protein_names[is_control]), correction, alpha
+        study.table, study.drivers, list(found.protein_names[is_control]), correction, alpha
     )
-    failures = [message for _, result in results for message in result.failures]
-    if notice := failure_notice(failures, len(failures) + int(table["pval"].count()), "tests"):
+    if notice := failure_notice(study.failures, len(study.failures) + int(table["pval"].count()), "tests"):
         logger.warning(notice)
-    held_out = None if kept is None else np.full(data.cells.proteins.shape, np.nan, np.float32)
-    for group, result in results:
-        if held_out is not None and kept in result.predictions:
-            held_out[data.groups[group]] = result.predictions[kept]
     params = vars(selection) | {
         "rna_mod": rna_mod,
         "protein_mod": found.obsm_key or protein_mod,
@@ -217,7 +198,7 @@ def protein_predictability(
         "correction": correction,
         "alpha": float(alpha),
     }
-    listed = gene_table(sets, known, found.genes.index)
+    listed = gene_table(question, found.genes.index)
     record = new_record(
         PROTEINS,
         params,
@@ -234,45 +215,10 @@ def protein_predictability(
             record,
             by_protein(table),
             data.barcodes,
-            held_out,
+            study.predictions,
         )
     _report(data, table, key_added, alpha, is_auto=size_factors == "auto")
     return mdata if copy else None
-
-
-def comparisons(
-    sets: dict[str, GeneChoice], known: GeneChoice, group: str, *, with_given: bool
-) -> list[Comparison]:
-    """Return what to test in a group. Beside modules, the given genes are first tested themselves."""
-    given = for_group(known, group)
-    own = Comparison(
-        {label: np.setdiff1d(for_group(choice, group), given) for label, choice in sets.items()}, given
-    )
-    return [Comparison({GIVEN: given}, given[:0]), own] if with_given and known else [own]
-
-
-def _modules(
-    data: CiteData, sets: dict[str, GeneChoice], known: GeneChoice, n_modules: int, seed: int
-) -> dict[str, GeneChoice]:
-    require_count("n_modules", n_modules, most=MOST_SETS)
-    pool = np.setdiff1d(
-        np.concatenate([in_any_group(choice) for choice in sets.values()]), in_any_group(known)
-    )
-    modules = coexpression_modules(data.cells.expression, pool, n_modules, seed) if len(pool) else []
-    if not modules:
-        raise ValueError("No expressed gene is left to cluster. Pass genes that are not all in given.")
-    return {f"M{number + 1}": {EVERY_GROUP: genes} for number, genes in enumerate(modules)}
-
-
-def _named(results: list[tuple[str, PanelResult]], found: Modalities) -> tuple[pd.DataFrame, pd.DataFrame]:
-    table = pd.concat([result.table.assign(group=group) for group, result in results])
-    table = table.sort_values("protein", kind="stable", ignore_index=True)
-    parts = [part.assign(group=group) for group, result in results for part in result.drivers]
-    drivers = pd.concat(parts) if parts else pd.DataFrame(columns=[*KEYS, "gene", "share", "direction"])
-    proteins, genes = (names.to_numpy(object) for names in (found.protein_names, found.genes.index))
-    return table.assign(protein=proteins[table["protein"]]), drivers.assign(
-        protein=proteins[drivers["protein"].to_numpy(int)], gene=genes[drivers["gene"].to_numpy(int)]
-    )
 
 
 def _report(data: CiteData, table: pd.DataFrame, key: str, alpha: float, *, is_auto: bool) -> None:

@@ -128,10 +128,8 @@ def spatial_variable_genes(
     coordinates = None
     if container is not target:
         if coordinate_system is not None or (spatial_key == "spatial" and spatial_key not in adata.obsm):
-            coordinates, spatial_key = (
-                centroids(container, adata, coordinate_system),
-                f"{key_added}_centroids",
-            )
+            coordinates = centroids(container, adata, coordinate_system)
+            spatial_key = f"{key_added}_centroids"
         library_key = library_key or (None if coordinate_system else region_column(adata))
     elif coordinate_system is not None:
         raise ValueError(

@@ -1,0 +1,132 @@
+"""What is particular to spatial genes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from foretest._data.annotations import require_key
+from foretest._data.containers import readable
+from foretest._data.module_results import read_module_scores
+from foretest._data.records import (
+    METHODS,
+    MODULES,
+    SPATIAL,
+    method_of,
+    resolve_key,
+    stored,
+)
+from foretest._data.slides import SlideReader, read_places
+from foretest._data.spatial_results import (
+    read_importance,
+    read_null,
+    read_record,
+    read_selection,
+)
+from foretest._threads import threads
+from foretest.spatial.maps import expression_map
+from foretest.spatial.slide import prepare_slide
+
+
+def slides(adata: AnnData, key: str = "svg") -> pd.DataFrame:
+    """Return each tested slide's number of spots, the kind of its values, and how depth was handled."""
+    return read_record(adata, key)["slides"].set_index("slide")
+
+
+def null_pvalues(adata: Any, key: str | None = None) -> pd.DataFrame:
+    """Return genes x shuffles from `tl.null_pvalues`; there are no columns if that has not run."""
+    key = resolve_key(adata, key, *METHODS)
+    if method_of(adata, key) != SPATIAL:
+        return pd.DataFrame()
+    return pd.DataFrame(read_null(adata, key), adata.var_names.rename("gene"), copy=True)
+
+
+def importance(adata: AnnData, key: str | None = None) -> pd.DataFrame:
+    """Return genes x (x, y, xy): by how many per cent shuffling each raises a learner's held-out error."""
+    return read_importance(adata, resolve_key(adata, key, SPATIAL))
+
+
+def module_scores(adata: AnnData, key: str | None = None) -> pd.DataFrame:
+    """Return each tested spot's `slide`, `x` and `y`, and its score for each of `tl.spatial_modules`."""
+    scores = read_module_scores(adata, key)
+    where = read_places(adata, read_selection(adata, stored(adata, key, MODULES)["params"]["key"]))
+    return where.assign(**{name: column.to_numpy() for name, column in scores.items()})[
+        scores.notna().all(axis=1).to_numpy()
+    ]
+
+
+def expression_maps(
+    adata: AnnData,
+    genes: str | Sequence[str],
+    *,
+    key: str = "svg",
+    library_id: str | Sequence[str] | None = None,
+    n_jobs: int | None = None,
+) -> pd.DataFrame:
+    """Return genes' expression at each tested spot, as observed and as fitted.
+
+    The fit is the null model plus the gene's smoothed residuals, at the scale that best predicts each
+    spot from the others.
+
+    Parameters
+    ----------
+    adata
+        An object on which `tl.spatial_variable_genes` has run.
+    genes
+        Their names.
+    key
+        That run's `key_added`.
+    library_id
+        The slides to read; by default, all that were tested.
+    n_jobs
+        The number of threads; by default, all cores that the process may use.
+
+    Returns
+    -------
+    One row for each gene and spot, indexed by spot, with `gene`, `slide`, `x`, `y`, `observed` and
+    `fitted`. Counts are scaled to the slide's mean depth; other values keep their units.
+    """
+    names = list(dict.fromkeys([genes] if isinstance(genes, str) else genes))
+    if not names:
+        raise ValueError("genes is empty. Pass at least one name from adata.var_names.")
+    adata = readable(adata)
+    columns = [_position(adata, name) for name in names]
+    reader = SlideReader(adata, read_selection(adata, key))
+    labels = [label for label in slides(adata, key).index if label in reader.labels]
+    if library_id is not None:
+        chosen = list(dict.fromkeys(map(str, np.atleast_1d(np.asarray(library_id, object)))))
+        if unknown := [label for label in chosen if label not in labels]:
+            raise KeyError(f"library_id={unknown[0]!r} is not a tested slide. Choose from {labels}.")
+        labels = chosen
+
+    parts = []
+    with threads(n_jobs) as pool:
+        for code, label in enumerate(labels):
+            data = reader.read(label)
+            slide = prepare_slide(data, pool)
+            (x, y) = data.coordinates[slide.rows, :2].T
+            spots = adata.obs_names[reader.rows(label)[slide.rows]]
+            for gene, (observed, fitted) in enumerate(
+                pool.map(partial(expression_map, data, slide), columns)
+            ):
+                part = {"gene": gene, "slide": code, "x": x, "y": y, "observed": observed, "fitted": fitted}
+                parts.append(pd.DataFrame(part, spots))
+    table = pd.concat(parts)
+    table["gene"] = pd.Categorical.from_codes(table["gene"], names)
+    table["slide"] = pd.Categorical.from_codes(table["slide"], labels)
+    return table
+
+
+def _position(adata: AnnData, gene: str) -> int:
+    require_key("genes", gene, "var_names", adata.var_names)
+    positions = np.flatnonzero(adata.var_names == gene)
+    if len(positions) > 1:
+        raise ValueError(
+            f"{len(positions)} genes are called {gene!r}. Call adata.var_names_make_unique() first."
+        )
+    return int(positions[0])
