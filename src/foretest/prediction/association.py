@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from copy import copy
 
 import numpy as np
@@ -83,9 +84,9 @@ class Association:
         self._within = None if self.members is None else Projection(terms, self.members)
         self._fits_links = fits_links and self.overall.dof >= _DOF_FOR_LINKS
 
-    def of(self, y: np.ndarray, null_predictions: np.ndarray | None = None) -> ResponseAssociation:
+    def of(self, y: np.ndarray, null_predictions: Sequence[np.ndarray] = ()) -> ResponseAssociation:
         """Prepare to test predictions of `y`."""
-        own = [] if null_predictions is None else [null_predictions]
+        own = list(null_predictions)
         if self._fits_links:
             # Curves in the fit catch a response that bends with a sum of features, as in Ramsey's test.
             fit = self.overall.basis @ (self.overall.basis.T @ (y - y.mean(0)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain, islice
 
 import numpy as np
 
@@ -70,19 +71,30 @@ def _curves(scores: np.ndarray, fitted_on: np.ndarray | slice, degree: int) -> I
     if not len(bends):
         return
     yield from _shapes(scores[:, bends[0]], fitted_on, degree)
-    if len(bends) > 1:
-        # What many columns say together is what other features can predict.
-        turn = np.linalg.eigh(reference[:, bends].T @ reference[:, bends])[1][:, : -_COMPONENTS - 1 : -1]
-        components = scores[:, bends] @ turn
-        components /= components[fitted_on].std(0) + 1e-6
-        for last in range(components.shape[1]):
-            yield from (components[:, : last + 1] * components[:, last : last + 1]).T
-            if len(bends) > _COMPONENTS:
-                yield from _shapes(components[:, last], fitted_on, 2)
-    for same_shape in zip(
-        *(_shapes(scores[:, column], fitted_on, degree) for column in bends[1:]), strict=True
-    ):
-        yield from same_shape
+    if len(bends) == 1:
+        return
+    sizes, turn = np.linalg.eigh(reference[:, bends].T @ reference[:, bends] / len(reference))
+    components = scores[:, bends] @ turn[:, : -_COMPONENTS - 1 : -1]
+    joint = _joint_shapes(
+        components / (components[fitted_on].std(0) + 1e-6), fitted_on, are_all=len(bends) <= _COMPONENTS
+    )
+    own = chain.from_iterable(
+        zip(*(_shapes(scores[:, column], fitted_on, degree) for column in bends[1:]), strict=True)
+    )
+    # What many columns say together is what other features can predict, if they have anything in common.
+    if len(bends) > _COMPONENTS and sizes[-1] < 1.3 * (1 + np.sqrt(len(bends) / len(reference))) ** 2:
+        yield from islice(own, 2 * (len(bends) - 1))
+    yield from joint
+    yield from own
+
+
+def _joint_shapes(
+    components: np.ndarray, fitted_on: np.ndarray | slice, *, are_all: bool
+) -> Iterator[np.ndarray]:
+    for last in range(components.shape[1]):
+        yield from (components[:, : last + 1] * components[:, last : last + 1]).T
+        if not are_all:
+            yield from _shapes(components[:, last], fitted_on, 2)
 
 
 def _shapes(score: np.ndarray, fitted_on: np.ndarray | slice, degree: int) -> Iterator[np.ndarray]:

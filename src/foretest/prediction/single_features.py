@@ -30,7 +30,9 @@ def single_feature_log_p(data: Predictors, y: np.ndarray, seed: int) -> np.ndarr
     association = association_on_all(data)
     has_curves = has_room_for_curves(data.conditions, len(y))
     curves, y = None if has_curves else spare_curves(data.conditions), y.astype(float)
-    test = association.of(y, None if has_curves else y - beyond_curves(y, curves, association.overall, seed))
+    test = association.of(
+        y, [] if curves is None else [y - beyond_curves(y, curves, association.overall, seed)]
+    )
     every = (Terms(x, association.overall.with_constant, has_curves=has_curves) for x in data.sets)
     return np.array(
         [_best_feature(x, terms, test, curves, seed) for x, terms in zip(data.sets, every, strict=True)]

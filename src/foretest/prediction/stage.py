@@ -65,28 +65,28 @@ def run_stage(
 def _outcomes(data: Predictors, y: np.ndarray, stage: Stage, settings: Settings) -> list[Outcome]:
     train, test, learner = stage.train, stage.test, settings.learner
     nuisance, association = _conditioning(data, stage, settings)
-    curves = None
-    if not learner.sees_given and not has_room_for_curves(data.conditions, stage.size):
+    curves = None if has_room_for_curves(data.conditions, stage.size) else spare_curves(data.conditions)
+    if curves is not None and not learner.sees_given:
         # Curves in the features would stand in for those that the null model cannot afford.
-        learner, curves = Additive(has_curves=False), spare_curves(data.conditions)
+        learner = Additive(has_curves=False)
     trainer = Trainer(y[train], nuisance, stage.seed, is_huber=settings.loss == "huber")
     learns_given = bool(learner.sees_given and data.given.shape[1])
     if settings.null_learner:
         shared = features_for(settings.null_learner, data.sets[0], data.given)
         null = trainer.fit(settings.null_learner, shared[train], shared[test])
-    elif curves is not None:
-        null = trainer.fit(Additive(), curves[train], curves[test])
     else:
         null = _fit_given(trainer, learner if learns_given else None, data.given[train], data.given[test])
-    judge = Judge(
-        y[test],
-        null,
-        learns_given or curves is not None,
-        association,
-        settings,
-        trainer.threshold,
-        stage.seed,
-    )
+    known = [null.learned] if learns_given else []
+    if curves is not None:
+        beyond_terms = Trainer(
+            y[train],
+            nuisance if learner.partials_out else _all_terms(data, stage),
+            stage.seed,
+            is_huber=settings.loss == "huber",
+        )
+        bent = beyond_terms.fit(Additive(), curves[train], curves[test])
+        known, null = [*known, bent.learned], null if learns_given else bent
+    judge = Judge(y[test], null, known, association, settings, trainer.threshold, stage.seed)
 
     outcomes, nothing = [], np.zeros((0, y.shape[1]), np.float32)
     for x in data.sets:
@@ -96,10 +96,8 @@ def _outcomes(data: Predictors, y: np.ndarray, stage: Stage, settings: Settings)
         signal = fit.learned
         if learns_given:
             signal = part_due_to(fit, held_out, x.shape[1], association.overall, stage.seed)
-        else:
-            signal = beyond_curves(
-                signal, None if curves is None else curves[test], association.overall, stage.seed
-            )
+        if curves is not None:
+            signal = beyond_curves(signal, curves[test], association.overall, stage.seed)
         outcomes.append(
             Outcome(
                 judge.log_p(fit, signal),
@@ -119,6 +117,11 @@ def _fit_given(trainer: Trainer, learner: Learner | None, train: np.ndarray, tes
             raise
     # A pipeline that keeps ten components, say, cannot be fitted to two given columns.
     return trainer.fit(as_learner("learner", "auto", width=train.shape[1], loss=None), train, test)
+
+
+def _all_terms(data: Predictors, stage: Stage) -> TrainedNuisance:
+    terms = nuisance_terms(data.conditions, stage.train, stage.size)
+    return TrainedNuisance(terms[stage.train], terms[stage.test])
 
 
 def _conditioning(data: Predictors, stage: Stage, settings: Settings) -> tuple[TrainedNuisance, Association]:

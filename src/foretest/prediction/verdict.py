@@ -23,7 +23,8 @@ class Judge:
 
     y: np.ndarray
     null: Fit
-    null_has_learned: bool
+    null_predictions: list[np.ndarray]
+    """What learners made of the given features, to regress out beside the shared terms."""
     association: Association
     settings: Settings
     threshold: np.ndarray | None
@@ -81,7 +82,7 @@ class Judge:
         return np.asarray(self.y - self.null.predictions)
 
     def _against(self, values: np.ndarray) -> ResponseAssociation:
-        return self.association.of(values, self.null.learned if self.null_has_learned else None)
+        return self.association.of(values, self.null_predictions)
 
     @cached_property
     def _by_value(self) -> ResponseAssociation:
