@@ -74,7 +74,6 @@ def spatial(spots, genes, mean_count):
     test, logs = partial(ft.tl.spatial_variable_genes, adata), transformed(adata, "log")
     yield from shell("spatial", adata)
     yield "tl.spatial_variable_genes", test
-    yield "peer: squidpy's Moran's I", partial(morans_i, logs)
     test = partial(test, key_added="other")
     yield "... 20 cell types", partial(test, covariates="type")
     yield "... 10 slides", partial(test, library_key="slide")
@@ -87,6 +86,7 @@ def spatial(spots, genes, mean_count):
         "... forests for 16 genes",
         partial(test, learner="forest", importance=True, mask_var=few, alpha=0.99),
     )
+    yield "peer: squidpy's Moran's I", partial(morans_i, logs)
     yield "tl.null_pvalues", partial(ft.tl.null_pvalues, adata)
     yield "tl.spatial_modules", partial(ft.tl.spatial_modules, adata)
     sets = {f"set{n}": adata.var_names[rng.integers(genes, size=60)] for n in range(6000)}
@@ -156,11 +156,11 @@ def fab(genes, replicates, lines):
     adata = ft.datasets.simulated_experiment(n_genes=genes, n_replicates=replicates)
     yield from shell("fab", adata, "--groupby", "condition", "--features", "history")
     yield "tl.fab_pvalues", partial(ft.tl.fab_pvalues, adata, "condition", features="history")
-    yield "peer: SciPy's plain t test", partial(stats.ttest_ind, *np.split(adata.X, 2))
     gaps = adata.copy()
     gaps.X[rng.random(gaps.shape) < 0.1] = np.nan
     yield "... a tenth missing", partial(ft.tl.fab_pvalues, gaps, "condition", features="history")
     yield "... a table", partial(ft.tl.fab_pvalues, ft.get.results(adata), features=adata.var["true_effect"])
+    yield "peer: SciPy's plain t test", partial(stats.ttest_ind, *np.split(adata.X, 2))
     yield (
         "fab.linking_model",
         partial(ft.fab.linking_model, adata.var["fab_effect"], 0.2, adata.varm["history"]),

@@ -282,6 +282,12 @@ def test_refusals_change_nothing(experiment, options, message):
     assert (list(experiment.var), len(experiment.uns)) == (["true_effect"], 0)
 
 
+def test_a_table_of_only_the_best_rows_is_refused():
+    z = pd.Series(np.linspace(2, 5, 50)).rename(str)
+    with pytest.raises(ValueError, match="only the best rows"):
+        ft.tl.fab_pvalues(pd.DataFrame({"effect": z, "se": 1.0, "p": 2 * stats.norm.sf(z)}), features=z)
+
+
 def test_one_sided_pvalues_are_refused():
     z = pd.Series(np.random.default_rng(0).normal(size=200)).rename(str)
     for columns in (

@@ -100,7 +100,7 @@ def _mapped(file: IO[bytes], dtype: Any) -> np.ndarray:
     pages = mmap.mmap(file.fileno(), 0)
     if hasattr(mmap, "MADV_DONTNEED"):
         threading.Thread(
-            target=_keep_releasing, args=(weakref.ref(pages),), daemon=True, name="foretest-disk"
+            target=_keep_releasing, args=(weakref.ref(pages),), daemon=True, name="release-pages"
         ).start()
     return np.frombuffer(pages, dtype)
 

@@ -80,7 +80,7 @@ def read_effects(
     effects, errors = column("effect", effect, ()), column("standard_error", standard_error, _ERRORS)
     if errors is None and (statistics := column("statistic", None, _STATISTICS)) is not None:
         errors = np.abs(effects / np.where(statistics == 0, np.nan, statistics))
-    # Errors that the user names outrank whatever p-values the table holds.
+    # Named errors together with their df outrank any p-values in the table.
     pvalues = column("p-values", None, _PVALUES) if standard_error is None or df is None else None
     return reported_estimates(
         effects,

@@ -22,7 +22,7 @@ def reported_estimates(
 ) -> Estimates:
     """Keep the tool's own p-values: they tell its degrees of freedom, or else stand in for its errors."""
     if pvalues is not None:
-        _require_two_sided(effect, error, pvalues)
+        _require_two_sided(effect, pvalues)
         effect = np.where(np.isnan(pvalues), np.nan, effect)
         if error is not None and df is None:
             df = _implied_df(effect / np.where(error > 0, error, np.nan), pvalues)
@@ -65,7 +65,7 @@ def few_distinct(df: np.ndarray | float) -> np.ndarray:
     return np.asarray(np.floor(np.minimum(df, 1e4) / unit + 1e-9) * unit)
 
 
-def _require_two_sided(effect: np.ndarray, error: np.ndarray | None, pvalues: np.ndarray) -> None:
+def _require_two_sided(effect: np.ndarray, pvalues: np.ndarray) -> None:
     is_known = np.isfinite(effect + pvalues) & (effect != 0)
     known = pvalues[is_known]
     if ((known < 0) | (known > 1)).any():
@@ -79,18 +79,7 @@ def _require_two_sided(effect: np.ndarray, error: np.ndarray | None, pvalues: np
         raise ValueError(
             f"The p-values are one-sided: they are above 0.5 for just one sign of the effect. {_ONE_SIDED}"
         )
-    # No t distribution gives a two-sided p-value below the normal one.
-    is_halved = (
-        error is not None
-        and np.median(
-            known
-            / np.maximum(
-                2 * special.ndtr(-np.abs(effect[is_known]) / np.maximum(error[is_known], 1e-300)), 1e-300
-            )
-        )
-        < 0.6
-    )
-    if known.max() <= 0.5 and (is_halved or error is None):
+    if known.max() <= 0.5:
         raise ValueError(
             "No p-value is above 0.5, so they are one-sided, or the table holds only the best rows. "
             f"{_ONE_SIDED}"

@@ -48,7 +48,17 @@ def qq(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Axes:
     expected = _expected(count)
     ax.fill_between(expected[ranks.astype(int) - 1], *band, color="0.88", linewidth=0)
     ax.plot([0, expected[0]], [0, expected[0]], color="0.3", linewidth=0.8)
-    ax.plot(expected, observed, ".", color=_OBSERVED_COLOUR, markersize=4, label="observed", rasterized=True)
+    # Among millions, the weak ones would only cover each other.
+    drawn = np.unique(np.geomspace(1, count, 20_000).astype(int)) - 1 if count > 50_000 else slice(None)
+    ax.plot(
+        expected[drawn],
+        observed[drawn],
+        ".",
+        color=_OBSERVED_COLOUR,
+        markersize=4,
+        label="observed",
+        rasterized=True,
+    )
     for number, (_, pvalues) in enumerate(shuffles.items()):
         null = -np.log10(np.sort(pvalues.dropna()))
         label = None if number else "positions shuffled"

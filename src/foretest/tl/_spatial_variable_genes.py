@@ -109,8 +109,9 @@ def spatial_variable_genes(
     -------
     The copy if `copy`, and otherwise `None`. With the default key, `var` gains `svg_pval`,
     `svg_neglog10p`, `svg_qval`, `svg_significant`, `svg_r2` (held-out variance explained), `svg_scale`
-    (in the coordinates' unit), `svg_status` and, with `library_key`, `svg_n_slides`. Results for each
-    slide and scale go to `varm`, and the settings to `uns["svg"]`. Read them with `get.results`.
+    (in the coordinates' unit), `svg_status`, `svg_n_slides` with `library_key`, and `svg_split_spread`
+    with a learner. Results for each slide and scale go to `varm`, and the settings to `uns["svg"]`. Read them
+    with `get.results`.
 
     Examples
     --------
