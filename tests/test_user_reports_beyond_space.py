@@ -72,7 +72,7 @@ def test_strong_results_keep_their_order(cells):
 def test_redundant_and_missing_covariates(cells, tool):
     """xzhoulab/SPARK#10"""
     cells.obs["batch"] = np.where(np.arange(1000) % 8 < 4, "x", "y")
-    cells.obsm["one_hot"] = pd.get_dummies(cells.obs["batch"]).to_numpy(float)
+    cells.obsm["one_hot"] = pd.get_dummies(cells.obs["batch"]).to_numpy(float, copy=True)
     np.testing.assert_allclose(
         *(tool(cells, covariates=keys)["neglog10p"] for keys in (["batch"], ["batch", "one_hot"])),
         rtol=0.02,

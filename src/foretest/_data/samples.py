@@ -17,6 +17,7 @@ from foretest._values import as_counts
 from foretest.fab.estimates import STATUSES, Estimates
 from foretest.fab.normalisation import LEAST_COUNT, effective_sizes, log_cpm
 from foretest.fab.replicates import fit_replicates, is_estimable, residual_df
+from foretest.stats.groups import membership
 
 MOST_SAMPLES = 2000
 _LOOKS_LIKE_CELLS = 40
@@ -51,7 +52,7 @@ def estimate_effects(
             f"There are {sample.max() + 1} replicates, and the limit is {MOST_SAMPLES}. Cells are not "
             "replicates: name their sample's column as sample_key."
         )
-    members = sparse.csr_array((np.ones(len(rows)), (sample, np.arange(len(rows)))))
+    members = membership(sample)
     design = _design(adata, comparison, rows, is_group, members)
     values, are_counts = _values(adata, comparison, rows, members)
     are_counts &= comparison.size_factors is not None
@@ -117,11 +118,7 @@ def _design(
         column = adata.obs[key] if key in adata.obs else adata.obsm[key]
         if key in adata.obs and _are_labels(column.iloc[rows[members.indices[members.indptr[:-1]]]]):
             codes, labels = read_labels(adata, "covariates", key, rows)
-            part = (
-                (members @ sparse.csr_array((np.ones(len(rows)), (np.arange(len(rows)), codes)))).toarray()
-                if len(labels) <= len(sizes)
-                else None
-            )
+            part = (members @ membership(codes).T).toarray() if len(labels) <= len(sizes) else None
             if part is None or (np.count_nonzero(part, axis=1) > 1).any():
                 raise ValueError(
                     f"covariates={key!r} varies within a sample. Choose one of its values with mask_obs."

@@ -11,6 +11,7 @@ from scipy import sparse, special
 from foretest.prediction.nuisance import orthonormalising
 from foretest.stats.combination import cauchy_combination
 from foretest.stats.comparisons import covariance_z
+from foretest.stats.groups import group_means, membership
 
 _LEAST_DOF = 4
 _ROUNDING = 1e-12
@@ -58,17 +59,6 @@ class Projection:
         if self._members is None:
             return np.asarray(values - values.mean(0, dtype=float))
         return np.asarray(values - self._members.T @ group_means(self._members, values))
-
-
-def membership(groups: np.ndarray) -> sparse.csr_array:
-    """Return groups x observations, with a 1 where the observation is in the group."""
-    codes = np.unique(groups, return_inverse=True)[1]
-    return sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
-
-
-def group_means(members: sparse.csr_array, values: np.ndarray) -> np.ndarray:
-    """Return groups x columns."""
-    return np.asarray(members @ values / members.sum(1)[:, None])
 
 
 class Association:

@@ -8,11 +8,12 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from foretest.prediction.association import Association, ResponseAssociation, group_means
+from foretest.prediction.association import Association, ResponseAssociation
 from foretest.prediction.fitting import Fit
 from foretest.prediction.losses import losses
 from foretest.prediction.settings import Settings
 from foretest.stats.comparisons import is_skewed, paired_z, ranks, two_sample_z
+from foretest.stats.groups import group_means
 
 _GROUPS_FOR_INTERVAL = 5
 

@@ -12,6 +12,7 @@ from foretest._disk import map_rows, row_blocks
 from foretest._threads import threads
 from foretest._transpose import by_gene
 from foretest._values import Kind, as_counts, as_quasi_counts, depth_proxies
+from foretest.stats.groups import membership
 
 _SURELY_SEEN = 20
 
@@ -85,7 +86,7 @@ def log_proteins(values: np.ndarray) -> tuple[np.ndarray, bool]:
 
 def absent_from_batch(proteins: np.ndarray, batches: np.ndarray) -> np.ndarray:
     """Mark where a batch has only zeros for an antibody that the other batches detect often."""
-    members = sparse.csr_array((np.ones(len(batches), np.float32), (batches, np.arange(len(batches)))))
+    members = membership(batches)
     seen, sizes = members @ (np.abs(proteins) > 0), members.sum(1)[:, None]
     expected = sizes * seen.sum(0) / np.maximum(len(batches) - sizes, 1)
     return np.asarray(((seen == 0) & (expected >= _SURELY_SEEN))[batches])

@@ -1,0 +1,17 @@
+"""Sums and means within groups of observations."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import sparse
+
+
+def membership(groups: np.ndarray) -> sparse.csr_array:
+    """Return groups x observations, with a 1 where the observation is in the group."""
+    codes = np.unique(groups, return_inverse=True)[1]
+    return sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+
+
+def group_means(members: sparse.csr_array, values: np.ndarray) -> np.ndarray:
+    """Return groups x columns."""
+    return np.asarray(members @ values / members.sum(1)[:, None])
