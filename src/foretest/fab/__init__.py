@@ -1,4 +1,4 @@
-"""FAB p-values (Hoff 2022; Bryan and Hoff) on arrays."""
+"""FAB p-values (Hoff 2019; Bryan and Hoff) on arrays."""
 
 from foretest.fab.inference import pvalues
 from foretest.fab.linking import Linking, linking_model

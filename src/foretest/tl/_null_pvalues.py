@@ -90,7 +90,7 @@ def null_pvalues(
 
     with writing(target, copy=copy) as adata:
         write_null(adata, key, pvalues)
-    share = (pvalues <= 0.05).sum() / max((pvalues <= 1).sum(), 1)
+    share = int((pvalues <= 0.05).sum()) / max(int((pvalues <= 1).sum()), 1)
     logger.info(
         "In %d shuffles, %.1f%% of p-values were below 0.05. Wrote varm['%s_null_pval'].",
         n_shuffles,
