@@ -15,7 +15,7 @@ from foretest.proteins.cells import log_proteins
 from foretest.proteins.study import EVERY_GROUP, GIVEN, GeneChoice, Question
 
 
-def gene_table(question: Question, names: pd.Index) -> pd.DataFrame:
+def question_table(question: Question, names: pd.Index) -> pd.DataFrame:
     """List the genes of each set and group. One empty name stands for all genes."""
     parts = [
         pd.DataFrame(
@@ -34,7 +34,7 @@ def gene_table(question: Question, names: pd.Index) -> pd.DataFrame:
 
 
 def read_question(record: dict[str, Any], names: pd.Index) -> Question:
-    """Undo `gene_table`."""
+    """Undo `question_table`."""
     sets: dict[str, GeneChoice] = {}
     given: GeneChoice = {}
     for (label, is_given, group), genes in record["genes"].groupby(

@@ -82,11 +82,10 @@ def scan_study(
 ) -> Study:
     """Test the genes that `wanted` marks, by the smoother unless `settings` name a learner.
 
-    `advance` is told the progress, in spots. A cluster gets whole slides with `spreads_slides`, and otherwise
-    genes.
+    `advance` is told the progress, in spots. `spreads_slides` needs a cluster, which then gets whole slides.
     """
     study, task = Study([], {}), (wanted, seed, settings)
-    if threads.cluster and spreads_slides:
+    if spreads_slides:
         outcomes = threads.spread(_scan_on_worker, task, slides)
     else:
         outcomes = (_scan(data, *task, threads, advance) for data in slides)
@@ -95,7 +94,7 @@ def scan_study(
             study.skipped[label] = outcome
         else:
             study.slides.append(outcome)
-        if isinstance(outcome, str) or (threads.cluster and spreads_slides):
+        if isinstance(outcome, str) or spreads_slides:
             advance(spots)
     if not study.slides:
         reason = next(iter(study.skipped.values()))

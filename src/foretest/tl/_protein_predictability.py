@@ -16,7 +16,7 @@ from foretest._data.cite import CiteData, CiteSelection, read_cells
 from foretest._data.containers import readable, table_of, writing
 from foretest._data.gene_choices import MOST_SETS, GeneChooser
 from foretest._data.modalities import find_modalities
-from foretest._data.protein_results import gene_table, write_results
+from foretest._data.protein_results import question_table, write_results
 from foretest._data.records import PROTEINS, check_key, new_record
 from foretest._disk import is_on_disk
 from foretest._progress import progress
@@ -198,7 +198,7 @@ def protein_predictability(
         "correction": correction,
         "alpha": float(alpha),
     }
-    listed = gene_table(question, found.genes.index)
+    listed = question_table(question, found.genes.index)
     record = new_record(
         PROTEINS,
         params,
