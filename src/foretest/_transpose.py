@@ -47,13 +47,6 @@ def by_gene(
     return sparse.csc_array((values, spots, starts.astype(index_type)), (len(rows), matrix.shape[1])), totals
 
 
-def only_genes(columns: sparse.csc_array, genes: np.ndarray) -> sparse.csc_array:
-    """Return a matrix of the same shape, in memory, in which all other genes are empty."""
-    part, lengths = columns[:, np.sort(genes)], np.zeros(columns.shape[1] + 1, columns.indptr.dtype)
-    lengths[np.sort(genes) + 1] = np.diff(part.indptr)
-    return sparse.csc_array((part.data, part.indices, np.cumsum(lengths, dtype=lengths.dtype)), columns.shape)
-
-
 def _renumber(columns: sparse.csc_array, place: np.ndarray, genes: np.ndarray) -> None:
     half = np.uint64(32)
     for gene in genes:

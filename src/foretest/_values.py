@@ -11,7 +11,7 @@ from scipy import sparse
 
 from foretest._disk import is_on_disk, map_rows, row_blocks, stacked
 
-Kind = Literal["counts", "normalised counts", "log-normalised counts", "other values"]
+Kind = Literal["counts", "fractional counts", "normalised counts", "log-normalised counts", "other values"]
 
 _SAMPLED_SPOTS = 100
 _LARGEST_LOG = 30.0
@@ -54,6 +54,27 @@ def as_counts(matrix: sparse.csr_array, *, undo_normalisation: bool) -> tuple[sp
         ):
             return map_rows(partial(_recovered, inverse=inverse), matrix), kind
     return matrix, "other values"
+
+
+def are_fractional_counts(matrix: sparse.csr_array, columns: np.ndarray) -> bool:
+    """Whether some columns vary like counts without being whole, as after a correction for ambient RNA.
+
+    Normalised values fail in one of three ways: all spots have one total; a spot that detects more genes has
+    smaller values; or, after a logarithm, the noise is far below that of counts.
+    """
+    if not matrix.nnz or matrix.data.min() < 0:
+        return False
+    filled = np.flatnonzero(np.diff(matrix.indptr))
+    sample = matrix[filled[:: max(1, len(filled) // (3 * _SAMPLED_SPOTS))]][:, columns].astype(float)
+    totals, detected = sample.sum(1), np.diff(sample.indptr)
+    if totals.std() <= 0.02 * totals.mean():
+        return False
+    breadth, size = np.log(detected[detected > 0]), np.log(totals[detected > 0] / detected[detected > 0])
+    if np.mean((breadth - breadth.mean()) * size) < -0.5 * breadth.std() * size.std():
+        return False
+    mean = sample.mean(0)
+    variance = sample.power(2).mean(0) - mean**2
+    return bool(variance.sum() > 0.5 * mean.sum())
 
 
 def as_quasi_counts(matrix: sparse.csc_array) -> sparse.csc_array:

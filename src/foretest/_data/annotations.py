@@ -64,6 +64,25 @@ def read_mask(adata: AnnData, axis: str, mask: str | ArrayLike | None) -> np.nda
     return values
 
 
+def choose_features(argument: str, chosen: Any, names: pd.Index, var: pd.DataFrame, kind: str) -> np.ndarray:
+    """Return a boolean for each of `names`, from some of them, a column of `var`, or booleans."""
+    if isinstance(chosen, str) and chosen in var:
+        chosen = var[chosen].tolist()
+    elif isinstance(chosen, pd.Series):
+        is_reordered = chosen.index.is_unique and names.isin(chosen.index).all()
+        chosen = (chosen.loc[names] if is_reordered else chosen).tolist()
+    values = np.atleast_1d(list(chosen) if isinstance(chosen, set) else chosen)
+    if values.dtype.kind in "UO":
+        for name in values.tolist():
+            require_key(argument, name, f"{kind} names or their var columns", names)
+        return np.asarray(names.isin(values))
+    if values.dtype != bool or values.shape != names.shape or not values.any():
+        raise ValueError(
+            f"{argument} must mark some of the {len(names)} {kind}s. Pass names, or one boolean for each."
+        )
+    return values
+
+
 def read_labels(adata: AnnData, argument: str, key: str, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Return codes for the values that an `obs` column takes in `rows`, and their labels."""
     require_key(argument, key, "obs", adata.obs.columns)
@@ -125,6 +144,19 @@ def read_covariates(
             columns.append(curve_basis(values) if with_curves else values[:, None])
         _require_width(key, sum(part.shape[1] for part in columns))
     return levels, np.column_stack(columns)
+
+
+def read_mixtures(adata: AnnData, keys: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the entries of `obsm` among `keys` that can be amounts of cell types: none is negative."""
+    tables, width = {}, 0
+    for key in keys:
+        if isinstance(key, str) and key not in adata.obs and key in adata.obsm:
+            width += int(np.prod(adata.obsm[key].shape[1:]))
+            _require_width(key, width)
+            table = read_numbers("covariates", key, adata.obsm[key], rows).reshape(len(rows), -1)
+            if table.shape[1] > 1 and table.min() >= 0 and table.max() > 0:
+                tables[key] = table
+    return tables
 
 
 def _is_categorical(column: pd.Series) -> bool:

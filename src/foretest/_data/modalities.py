@@ -11,7 +11,7 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from foretest._data.annotations import as_floats, read_mask, require_key
+from foretest._data.annotations import as_floats, choose_features, read_mask, require_key
 from foretest._data.matrix import clean_rows, read_matrix
 from foretest._disk import map_rows
 
@@ -82,19 +82,8 @@ class Modalities:
 
     def protein_mask(self, argument: str, chosen: Any) -> np.ndarray:
         """Read a boolean column of the proteins' `var`, booleans, or proteins' names."""
-        if isinstance(chosen, str) and self.obsm_key is None and chosen in self.protein.var:
-            chosen = self.protein.var[chosen].iloc[self.protein_columns].tolist()
-        values = np.atleast_1d(chosen.tolist() if isinstance(chosen, pd.Series) else chosen)
-        if values.dtype.kind in "UO":
-            for name in values.tolist():
-                require_key(argument, name, "protein names or their var columns", self.protein_names)
-            return np.asarray(self.protein_names.isin(values))
-        if values.dtype != bool or values.shape != self.protein_names.shape or not values.any():
-            raise ValueError(
-                f"{argument} must mark some of the {len(self.protein_names)} proteins. Pass names, or one "
-                "boolean for each."
-            )
-        return values
+        var = self.protein.var.iloc[self.protein_columns] if self.obsm_key is None else pd.DataFrame()
+        return choose_features(argument, chosen, self.protein_names, var, "protein")
 
     def expression(self, layer: str | None, barcodes: pd.Index) -> sparse.csr_array:
         """Return cells x genes."""

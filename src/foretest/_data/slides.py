@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,15 @@ from foretest._data.annotations import (
     as_floats,
     read_covariates,
     read_labels,
+    read_mixtures,
     read_size_factors,
     require_few_labels,
     require_key,
 )
-from foretest._data.matrix import clean_rows, read_matrix
-from foretest.spatial.slide import SlideData
+from foretest._data.features import read_features
+from foretest._data.matrix import clean_rows, read_matrix, require_no_wild_value
+from foretest._data.stacking import check_not_stacked
+from foretest.spatial.slide import DepthModel, SlideData
 
 MOST_SLIDES = 2000
 
@@ -38,6 +41,9 @@ class Selection:
     size_factors: str | None
     layer: str | None
     mask_obs: np.ndarray
+    depth_model: DepthModel = "curve"
+    controls: np.ndarray | None = None
+    """Marks negative controls beyond those that are recognised."""
 
 
 class SlideReader:
@@ -45,7 +51,8 @@ class SlideReader:
 
     def __init__(self, adata: AnnData, selection: Selection, coordinates: np.ndarray | None = None) -> None:
         """`coordinates` take the place of those in `obsm`."""
-        self._adata, self._layer = adata, selection.layer
+        self._adata, self._selection = adata, selection
+        self.features = read_features(adata, selection.controls)
         self._coordinates = (
             _read_coordinates(adata, selection.spatial_key) if coordinates is None else coordinates
         )
@@ -57,7 +64,9 @@ class SlideReader:
                 f"obsm[{selection.spatial_key!r}] is NaN for every selected spot. Check spatial_key."
             )
         self._size_factors = read_size_factors(adata, selection.size_factors, rows)
-        self._levels, self._covariates = read_covariates(adata, selection.covariates, rows)
+        self._mixtures = read_mixtures(adata, selection.covariates, rows)
+        others = [key for key in selection.covariates if key not in self._mixtures]
+        self._levels, self._covariates = read_covariates(adata, others, rows)
         self._members = {WHOLE_OBJECT: np.arange(len(rows))}
         if selection.library_key is not None:
             codes, labels = read_labels(adata, "library_key", selection.library_key, rows)
@@ -92,25 +101,29 @@ class SlideReader:
         """Return a slide's arrays."""
         members, rows = self._members[label], self.rows(label)
         given = self._size_factors
+        values = clean_rows(self._matrix, rows, self._adata, self._selection.layer)
+        require_no_wild_value(values, rows, self._adata, self._selection.layer)
         return SlideData(
             label,
-            clean_rows(self._matrix, rows, self._adata, self._layer),
+            values,
+            self.features.is_gene,
             self._coordinates.take(rows, axis=0),
             self._levels[members],
             self._covariates.take(members, axis=0),
+            [table.take(members, axis=0) for table in self._mixtures.values()],
             given[members] if isinstance(given, np.ndarray) else None if given is None else "auto",
+            self._selection.depth_model,
         )
 
     def __iter__(self) -> Iterator[SlideData]:
         return map(self.read, self._members)
 
-    def shuffled(self, rng: np.random.Generator) -> Iterator[SlideData]:
-        """Yield the slides with positions shuffled among the spots of each covariate level."""
-        for data in self:
-            coordinates = np.empty_like(data.coordinates)
-            drawn = np.lexsort((rng.random(len(coordinates)), data.levels))
-            coordinates[np.argsort(data.levels, kind="stable")] = data.coordinates[drawn]
-            yield replace(data, coordinates=coordinates)
+    def check_not_stacked(self) -> None:
+        """Refuse slides or fields that lie on top of each other. The first slide stands for all."""
+        selection = self._selection
+        allowed_for = [*selection.covariates, selection.library_key or ""]
+        rows = self.rows(self.labels[0])
+        check_not_stacked(self._adata, self._coordinates, rows, selection.spatial_key, allowed_for)
 
 
 def read_places(adata: AnnData, selection: Selection) -> pd.DataFrame:

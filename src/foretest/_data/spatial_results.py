@@ -9,14 +9,31 @@ import pandas as pd
 from anndata import AnnData
 
 from foretest._data.annotations import read_mask
+from foretest._data.features import Features
 from foretest._data.records import SPATIAL, method_of, new_record, stored
 from foretest._data.slides import Selection
-from foretest.spatial.scan import STATUSES
+from foretest.spatial.effect_sizes import fold_change
+from foretest.spatial.scan import STATUSES, TESTS
 from foretest.spatial.study import Study
 from foretest.stats.fdr import Correction, evidence
 
-_PER_SLIDE = ("pval", "neglog10p", "qval", "r2", "scale", "status")
-_COLUMNS = ("pval", "neglog10p", "qval", "significant", "r2", "scale", "split_spread", "n_slides", "status")
+_PER_SLIDE = ("pval", "neglog10p", "qval", "r2", "fold_change", "scale", "status")
+_COLUMNS = (
+    "pval",
+    "neglog10p",
+    "qval",
+    "significant",
+    "r2",
+    "fold_change",
+    "scale",
+    "found_by",
+    "exceeds_controls",
+    "split_spread",
+    "n_slides",
+    "status",
+)
+_CONTROL_QUANTILE = 0.95
+"""Not the largest of many: a blank barcode that lies near a marker's takes on that marker's pattern."""
 _ARRAYS = ("scale_neglog10p", "null_pval", "importance", *(f"slide_{field}" for field in _PER_SLIDE))
 
 
@@ -25,34 +42,50 @@ def write_results(
     key: str,
     study: Study,
     selection: Selection,
+    features: Features,
     correction: Correction,
     alpha: float,
     learning: dict[str, Any],
 ) -> None:
     """Replace all that an earlier run wrote under `key`. `learning` holds any learner's settings."""
-    columns = evidence(study.log_p, correction) | {"r2": study.r2, "scale": study.length_scale}
+    is_control, control_status = features.is_control, STATUSES.index("control")
+    columns = evidence(np.where(is_control, np.nan, study.log_p), correction)
+    is_significant = columns["qval"] <= alpha
     columns |= {
-        "significant": columns["qval"] <= alpha,
-        "status": pd.Categorical.from_codes(study.status, STATUSES),
+        "significant": is_significant,
+        "r2": study.r2,
+        "scale": study.length_scale,
+        "status": pd.Categorical.from_codes(np.where(is_control, control_status, study.status), STATUSES),
     }
+    control_r2 = None
+    if len(background := study.r2[features.is_background & ~np.isnan(study.r2)]):
+        control_r2 = float(np.quantile(background, _CONTROL_QUANTILE, method="higher"))
+        columns["exceeds_controls"] = is_significant & (study.r2 > control_r2)
     arrays = {
         "scale_neglog10p": -np.hstack([slide.result.log_p_by_width for slide in study.slides]) / np.log(10)
     }
     if learning:
         columns["split_spread"], arrays = study.mean(study.by_slide("split_spread")), {}
+    else:
+        columns["fold_change"] = study.fold_change
+        columns["found_by"] = pd.Categorical.from_codes(np.where(is_significant, study.found_by, -1), TESTS)
     if importance := study.importance:
         arrays["importance"] = np.column_stack(list(importance.values()))
     if selection.library_key is not None:
-        slides = [evidence(slide.result.log_p, correction) for slide in study.slides]
+        slides = [evidence(np.where(is_control, np.nan, slide.result.log_p), correction) for slide in study.slides]
         arrays |= {
             f"slide_{field}": np.column_stack([slide[field] for slide in slides]) for field in slides[0]
         }
         arrays |= {"slide_r2": study.by_slide("r2"), "slide_scale": study.by_slide("length_scale")}
+        if not learning:
+            arrays["slide_fold_change"] = fold_change(study.by_slide("log_variance"))
         arrays["slide_status"] = study.by_slide("status").astype(np.int8)
+        arrays["slide_status"][is_control] = control_status
         columns["n_slides"] = (arrays["slide_qval"] <= alpha).sum(1)
 
     is_masked = not selection.mask_obs.all()
     params = vars(selection) | {"mask_obs": f"{key}_mask" if is_masked else None, "correction": correction}
+    del params["controls"]
     slide_rows = [(slide.label, slide.n_spots, slide.values, slide.depth) for slide in study.slides]
     scale_rows = [(slide.label, width) for slide in study.slides for width in slide.result.widths]
     record = new_record(
@@ -61,9 +94,10 @@ def write_results(
         slides=pd.DataFrame(slide_rows, columns=["slide", "n_spots", "values", "depth"]),
         scales=pd.DataFrame(scale_rows, columns=["slide", "width"]) if scale_rows else None,
         features=list(importance) or None,
+        control_r2=control_r2,
     )
-    optional = [f"{key}_n_slides", f"{key}_split_spread"] if method_of(adata, key) else []
-    var = adata.var.drop(columns=optional, errors="ignore")
+    earlier = [f"{key}_{name}" for name in _COLUMNS] if method_of(adata, key) else []
+    var = adata.var.drop(columns=earlier, errors="ignore")
     var = var.assign(**{f"{key}_{name}": columns[name] for name in _COLUMNS if name in columns})
 
     _remove_stale(adata, key)
@@ -109,7 +143,15 @@ def read_selection(adata: AnnData, key: str) -> Selection:
     optional = {name: params.get(name) for name in ("library_key", "size_factors", "layer")}
     covariates = [str(name) for name in params["covariates"]]
     mask = read_mask(adata, "obs", params.get("mask_obs"))
-    return Selection(params["spatial_key"], covariates=covariates, mask_obs=mask, **optional)
+    return Selection(
+        params["spatial_key"],
+        covariates=covariates,
+        mask_obs=mask,
+        # Results of 0.1.0 and 0.2.0 do not name it, and are about shares.
+        depth_model=params.get("depth_model", "share"),
+        controls=np.asarray(adata.var[f"{key}_status"] == "control"),
+        **optional,
+    )
 
 
 def read_table(adata: AnnData, key: str) -> pd.DataFrame:
@@ -127,8 +169,9 @@ def read_slide_table(adata: AnnData, key: str) -> pd.DataFrame:
             f"per_slide=True, but the run under key={key!r} had no library_key. Rerun it with one."
         )
     labels = list(record["slides"]["slide"])
+    names = {field: f"{key}_slide_{field}" for field in _PER_SLIDE}
     table = pd.DataFrame(
-        {field: np.asarray(adata.varm[f"{key}_slide_{field}"]).ravel() for field in _PER_SLIDE},
+        {field: np.asarray(adata.varm[name]).ravel() for field, name in names.items() if name in adata.varm},
         adata.var_names.repeat(len(labels)).rename("gene"),
     )
     table.insert(0, "slide", pd.Categorical(labels * adata.n_vars, labels))

@@ -27,6 +27,7 @@ _OWN = {
     | {
         "--spatial-key": "the obsm entry with coordinates (spatial)",
         "--library-key": "the obs column that names each spot's slide",
+        "--depth-model": "curve (the default), or share to ask about each gene's share of the counts",
         "--coordinate-system": "that of a SpatialData store in which to take positions",
     },
     "proteins": _LEARNER
@@ -51,9 +52,12 @@ _OWN = {
     },
 }
 _LISTS = {
-    "--genes": "gene names, or keys such as markers",
-    "--given": "those that the null may use",
-    "--controls": "isotype controls, or their var column",
+    "spatial": {"--controls": "negative probes that are not recognised, or their var column"},
+    "proteins": {
+        "--genes": "gene names, or keys such as markers",
+        "--given": "those that the null may use",
+        "--controls": "isotype controls, or their var column",
+    },
 }
 
 
@@ -96,7 +100,7 @@ def parser() -> argparse.ArgumentParser:
             command.add_argument(flag, metavar="NAME", help=meaning)
         for flag, meaning in (
             {"--covariates": "obs columns or obsm entries to allow for"}
-            | (_LISTS if name == "proteins" else {})
+            | _LISTS.get(name, {})
         ).items():
             command.add_argument(flag, nargs="+", metavar="NAME", help=meaning)
         command.add_argument("--alpha", type=float, help="the false discovery rate (0.05)")

@@ -15,6 +15,7 @@ from foretest._data.records import (
     METHODS,
     POWER,
     PROTEINS,
+    SPATIAL,
     TESTS,
     method_of,
     resolve_key,
@@ -28,7 +29,7 @@ from foretest.fab.power import power_by_effect
 
 
 def results(adata: Any, key: str | None = None, *, per_slide: bool = False) -> pd.DataFrame:
-    """Return any stored result as one table, with the strongest evidence first.
+    """Return any stored result as one table, with the strongest findings first.
 
     Parameters
     ----------
@@ -41,13 +42,17 @@ def results(adata: Any, key: str | None = None, *, per_slide: bool = False) -> p
 
     Returns
     -------
-    A copy. Results for genes are indexed by gene, and what was not tested comes last. The manual's page
-    on results explains the columns.
+    A copy. Results for genes are indexed by gene, and what was not tested comes last. Significant spatial
+    genes are ordered by `r2`, and all else by p-value. The manual's page on results explains the columns.
     """
     adata, key = readable(adata), resolve_key(adata, key, *METHODS)
     table = read_slide_table(adata, key) if per_slide else any_table(adata, key)
     if "membership" in table:
         return table.dropna().sort_values(["module", "membership"], ascending=[True, False])
+    if method_of(adata, key) == SPATIAL:
+        # On a large slide most genes are significant, and p then says more about counts than about patterns.
+        strength = np.where(table["significant"], table["r2"], -np.inf)
+        return table.iloc[np.lexsort((-table["neglog10p"].to_numpy(), -strength))]
     return table.sort_values("neglog10p", ascending=False, kind="stable") if "neglog10p" in table else table
 
 

@@ -89,7 +89,8 @@ def expression_maps(
     Returns
     -------
     One row for each gene and spot, indexed by spot, with `gene`, `slide`, `x`, `y`, `observed` and
-    `fitted`. Counts are scaled to the slide's mean depth; other values keep their units.
+    `fitted`. Counts are scaled to the slide's mean depth along the gene's own curve, so a gene that only
+    follows depth is flat. Other values keep their units.
     """
     names = list(dict.fromkeys([genes] if isinstance(genes, str) else genes))
     if not names:

@@ -31,15 +31,16 @@ def expression_maps(
 ) -> np.ndarray:
     """Draw genes on the tissue, observed beside fitted, with one pair of panels for each slide.
 
-    Counts are scaled to the slide's mean depth, and a gene's panels share one colour scale. As in
-    squidpy, y points down. Large slides are averaged within pixels, and 3D ones are seen along z.
+    Counts are scaled to the slide's mean depth along the gene's own curve, and a gene's panels share one
+    colour scale. As in squidpy, y points down.
+    Large slides are averaged within pixels, and 3D ones are seen along z.
 
     Parameters
     ----------
     adata
         An object on which `tl.spatial_variable_genes` has run.
     genes
-        The genes to draw; by default, the `n_genes` with the strongest evidence.
+        The genes to draw; by default, the first `n_genes` of `get.results`.
     key
         That run's `key_added`.
     n_genes

@@ -36,7 +36,7 @@ def qq(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Axes:
     -------
     The axes.
     """
-    observed = get.results(adata, key)["neglog10p"].dropna().to_numpy()
+    observed = np.sort(get.results(adata, key)["neglog10p"].dropna().to_numpy())[::-1]
     if not len(observed):
         raise ValueError(f"Nothing was tested under key={key!r}. ft.get.results(adata)['status'] says why.")
     shuffles = get.null_pvalues(adata, key)
@@ -61,7 +61,7 @@ def qq(adata: Any, key: str | None = None, *, ax: Axes | None = None) -> Axes:
     )
     for number, (_, pvalues) in enumerate(shuffles.items()):
         null = -np.log10(np.sort(pvalues.dropna()))
-        label = None if number else "positions shuffled"
+        label = None if number else "spots swapped"
         ax.plot(_expected(len(null)), null, color=_NULL_COLOUR, linewidth=1.2, label=label)
 
     if observed[0] > 2 * _LINEAR_UP_TO:

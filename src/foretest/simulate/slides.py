@@ -24,7 +24,8 @@ def redraw_slide(
 ) -> tuple[sparse.csr_array, np.ndarray, np.ndarray]:
     """Return counts, coordinates and which genes were planted, each with a pattern of its own.
 
-    The tissue keeps its outline and its map of depth, and each of `genes` its mean and dispersion.
+    The tissue keeps its outline and its map of depth, and each of `genes` its curve in depth and its
+    dispersion.
     """
     spots = np.resize(rng.permutation(len(coordinates)), n_spots)
     points = coordinates[spots]
@@ -32,11 +33,15 @@ def redraw_slide(
         points = points + slide.geometry.spacing * rng.uniform(-0.5, 0.5, points.shape) * (
             np.ptp(points, axis=0) > 0
         )
-    size_factor = depth * slide.design.class_size_factor[slide.design.spot_class[spots]]
+    size_factor = depth * slide.design.size_factor[spots]
     is_planted = rng.permutation(len(genes)) < max(1, round(_PLANTED_SHARE * len(genes)))
     columns = []
     for gene, planted in zip(genes, is_planted, strict=True):
-        mean = size_factor * slide.fit.mean[gene]
+        curve = slide.design.curve @ slide.fit.curve[:, gene]
+        # What depth explains of a real pattern is part of the fitted curve, and not the gene's response to it.
+        kept = 1 - slide.fit.share_for_size[gene]
+        rate = kept * np.maximum(curve, 0)[slide.design.spot_class[spots]] + (1 - kept) * slide.fit.mean[gene]
+        mean = size_factor * rate
         if planted:
             fold = fold_change ** pattern_signal(points, pattern=pattern, rng=rng)
             mean *= fold / fold.mean()

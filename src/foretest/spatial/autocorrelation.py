@@ -1,38 +1,61 @@
 """Does a gene's residual agree with its prediction from the other spots?
 
-At each scale the statistic is `r'Kr` with a zero diagonal. Its variance is `2 sum K_ij^2 r_i^2 r_j^2`
-for the centred kernel, which needs no model of the noise, and its tail is a chi-square's.
+At each scale the statistic is `Q = sum K_ij r_i r_j` over pairs of different spots, less its mean under the
+null model. Its variance is estimated by `2 sum C_ij^2 v_i v_j`, where C is the centred kernel and
+
+    v = r (r - skew).
+
+Since r has mean 0, v is unbiased for each spot's variance, however uneven the noise. With plain squares, two
+neighbouring counts of a sparse gene would raise the variance as much as the statistic, and never be
+significant. The tail is that of a chi-square with the statistic's kurtosis.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from foretest._threads import Threads
 from foretest.spatial.design import Design
 from foretest.spatial.effect_sizes import variance_explained
-from foretest.spatial.kernel_moments import KernelMoments, bias_weights, fill_square_weights, kernel_moments
-from foretest.spatial.lanes import LANES, new_block
+from foretest.spatial.kernel_moments import KernelMoments, fill_square_weights, kernel_moments
+from foretest.spatial.lanes import LANES, by_lane
 from foretest.spatial.pair_sums import Pyramid, pyramid_sums
 from foretest.spatial.products import weighted_sums
-from foretest.spatial.scales import Scale
+from foretest.spatial.projection import projection
+from foretest.spatial.scales import Scale, sums_at_each_scale
 from foretest.stats.tails import skewed_log_tail
 
+_FLOOR_QUANTILE = 0.25
+"""Of the variance ratios of similar genes. Tuned: the median holds the same level, and costs more power."""
+_GENES_PER_FLOOR = 64
+_MAX_FLOORS = 8
+_MIN_GENES_FOR_FLOOR = 8
+_QUIET_Z = 3.0
+"""A gene above this at any scale may owe its uneven noise to its pattern, and so sets no floor."""
 
-@dataclass(frozen=True)
-class Autocorrelation:
-    """Genes x scales."""
 
-    log_p: np.ndarray
-    moran: np.ndarray
-    """The mean correlation of a spot with the others, under the kernel's weights."""
-    moran_error: np.ndarray
-    r2: np.ndarray
-    """The share of the residual variance that the other spots predict."""
+class Autocorrelation(NamedTuple):
+    """Genes x scales, with NaN at the scales that were too fine for a gene's counts."""
+
+    statistic: np.ndarray
+    variance: np.ndarray
+    even_variance: np.ndarray
+    """What the variance would be if the gene had the typical noise everywhere."""
+    mass: np.ndarray
+    """What the statistic would be if all neighbours were equal."""
     sum_of_squares: np.ndarray
     """One for each gene."""
+
+    @property
+    def moran(self) -> np.ndarray:
+        """The mean correlation of a spot with the others, under the kernel's weights."""
+        return np.asarray(self.statistic / self.mass)
+
+    def take(self, genes: np.ndarray) -> Autocorrelation:
+        """Return some rows."""
+        return Autocorrelation(*(field[genes] for field in self))
 
 
 class AutocorrelationTest:
@@ -40,58 +63,123 @@ class AutocorrelationTest:
 
     def __init__(self, scales: list[Scale], design: Design, threads: Threads) -> None:
         self._scales, self._spots = scales, len(design.level)
-        self._kernels = threads.map(lambda scale: kernel_moments(scale, design), scales)
-        self._bias = np.array(
-            threads.map(lambda s: bias_weights(s, design), scales if design.n_terms > 1 else [])
+        self._typical_shares = np.bincount(design.level, design.noise) / self._spots
+        noise = sums_at_each_scale(scales, np.column_stack([design.noise, design.noise**2]).astype(float))
+        self._kernels = threads.map(
+            lambda step: kernel_moments(scales[step], noise[step], self._spots), range(len(scales))
         )
-        self._each_scale = np.array([(scale, -1) for scale in range(len(scales))])
-        self._pyramid = _join(scales, self._kernels, self._spots)
+        pyramid = threads.pool.submit(_join, scales, self._kernels, self._spots)
+        self._projection = projection(scales, self._kernels, noise, design, threads)
+        self._pyramid = pyramid.result()
+        self._steps = len(self._pyramid.bin_bounds) - 1
 
-    def workspace(self) -> np.ndarray:
-        """Allocate what one thread needs for `sums`."""
-        return new_block(2 * (len(self._pyramid.parent) - self._spots + 1))
+    @property
+    def workspace_rows(self) -> int:
+        """The rows of the block that `sums` needs."""
+        return 2 * (len(self._pyramid.parent) - self._spots + 1)
 
-    def sums(self, residuals: np.ndarray, workspace: np.ndarray) -> np.ndarray:
-        """Return blocks x steps x sums x lanes for a stack."""
-        sums = np.zeros((len(residuals), len(self._pyramid.bin_bounds) - 1, 11, LANES))
-        pyramid_sums(residuals, self._pyramid, workspace, sums)
-        if self._bias.size:
-            sums[:, -len(self._scales) :, -1] = weighted_sums(residuals, self._bias, 0, self._each_scale)
-        return sums
+    def sums(
+        self,
+        moments: np.ndarray,
+        skews: np.ndarray,
+        workspace: np.ndarray,
+        first_scale: int = 0,
+        within_bins: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Return genes x steps x sums for a stack of residuals, or for the output of `bin_moments`."""
+        sums = np.zeros((len(moments), self._steps, 11, LANES))
+        first_step = 0
+        if within_bins is not None:
+            first_step = first_scale + self._steps - len(self._scales)
+            sums[:, first_step - 1, 2:4] = within_bins
+            sums[:, :first_step, 0] = np.nan
+        pyramid_sums(moments, skews, first_step, self._pyramid, workspace, sums)
+        if self._projection.spot_bias.size:
+            each_scale = np.array([(scale, -1) for scale in range(len(self._scales))])
+            bias = weighted_sums(moments, 0 * skews, self._projection.spot_bias, 0, each_scale)
+            sums[:, -len(self._scales) :, -1] = bias
+        return by_lane(sums)
 
-    def judge(self, sums: np.ndarray) -> Autocorrelation:
-        """Finish the test from genes x steps x sums."""
+    def measure(
+        self,
+        sums: np.ndarray,
+        level_shares: np.ndarray | None = None,
+        depth_variance: np.ndarray | None = None,
+    ) -> Autocorrelation:
+        """Finish the statistic from genes x steps x sums.
+
+        `level_shares` is genes x levels of the residuals' variance. `depth_variance` is that of
+        `ShareWeights`, with NaN for a gene that keeps its whole curve.
+        """
         scales = slice(-len(self._scales), None)
         by_sum = sums[:, scales].transpose(2, 0, 1)
-        products, squares, _, _, total, shifted, twice_shifted, own, own_shifted, own_twice, bias = by_sum
+        products, squares, _, _, total, shifted, twice_shifted, own, own_shifted, own_twice, spot_bias = by_sum
         joined = sums[..., 2:4].transpose(2, 0, 1)
         products_within, squares_within = (np.cumsum(joined, axis=2) - joined)[..., scales]
         total = np.maximum(total, 1e-30)
         offset = shifted / total
-        if not self._bias.size:
-            # With only a mean to fit, `bias_weights` is constant within bins, and already summed.
-            bias = total * (1 - 2 * offset * self._spots) / (self._spots - 1)
-        statistic = 2 * (products + products_within) - bias
+
+        terms = self._projection
+        shares = self._typical_shares[None] if level_shares is None else level_shares
+        bias = shares @ terms.level_bias.T + spot_bias / total
+        depth_map = 0.0
+        if depth_variance is not None:
+            kept = depth_variance[:, None]
+            bias -= np.nan_to_num(kept) * (shares @ terms.curve_bias.T)
+            depth_map = np.nan_to_num(1 - kept) * terms.depth_map_bias
+        centring = (1 - 2 * offset * self._spots) / (self._spots - 1)
+        statistic = 2 * (products + products_within) - total * (centring + bias + depth_map)
 
         # (K - offset_a - offset_b)^2, expanded into the part with K and the part without.
         between = np.maximum(squares + twice_shifted * total + shifted**2 - 2 * own_twice, 0)
         # Pairs within bins are summed without their offsets, so they take the mean weight of the bins.
         within = squares_within * (1 - 4 * (own_shifted - own_twice) / (own + 1e-30))
         # The last term covers the float32 rounding of `own_twice`, which one outlier can dominate.
-        variance = 4 * (between + np.abs(within) + 1e-6 * own_twice) + 1e-30
-        # Noise that is confined to part of the tissue has fewer degrees of freedom.
-        confinement = np.maximum(variance / total**2 / self._shared("relative_variance"), 1)
-        log_p = skewed_log_tail(
-            statistic / np.sqrt(variance), np.maximum(self._shared("df") / confinement**2, 1)
-        )
-
+        variance = 4 * (between + np.abs(within) + 1e-6 * own_twice)
+        # A gene that lies where the terms have no geography loses no variance to them, as it loses no mean.
+        affected = np.clip(bias / np.minimum(terms.typical_bias, -1e-300), 0, 1) ** 2
+        ratio = 1 - np.maximum(1 - terms.variance_ratio, 0) * affected + np.maximum(terms.variance_ratio - 1, 0)
+        even_variance = ratio * total**2 * self._shared("relative_variance")
         # Where spots are dense they have more neighbours, so the weight depends on where a gene varies.
         mass = total * np.maximum(self._spots * offset + (self._shared("mass") - 1) / 2, 0.1)
-        r2 = variance_explained(statistic / mass, self._shared("square_mass") / self._shared("mass") ** 2)
-        return Autocorrelation(log_p, statistic / mass, np.sqrt(variance) / mass, r2, total[:, 0])
+        # Some v are negative, so on a small slide their sum of products can come near 0.
+        variance = np.maximum(ratio * variance, 0.05 * even_variance)
+        return Autocorrelation(statistic, variance, even_variance, mass, total[:, -1])
+
+    def df(self, found: Autocorrelation) -> np.ndarray:
+        """Return the chi-square's degrees of freedom. Noise that lies in part of the tissue has fewer."""
+        confinement = np.maximum(found.variance / found.even_variance, 1)
+        return np.asarray(np.maximum(self._shared("df") / confinement**2, 1))
+
+    def log_p(self, found: Autocorrelation) -> np.ndarray:
+        """Return genes x scales."""
+        return skewed_log_tail(found.statistic / np.sqrt(found.variance), self.df(found))
+
+    def r2(self, found: Autocorrelation) -> np.ndarray:
+        """Estimate, at each scale, the share of the residual variance that the other spots predict."""
+        return variance_explained(found.moran, self._shared("square_mass") / self._shared("mass") ** 2)
 
     def _shared(self, field: str) -> np.ndarray:
         return np.array([getattr(moments, field) for moments in self._kernels])
+
+
+def with_variance_floor(found: Autocorrelation, mean: np.ndarray, is_reference: np.ndarray) -> Autocorrelation:
+    """Raise each gene's variance to what most genes of its abundance show.
+
+    A noisy region that happens to lack a gene's rare large counts looks low and quiet, and that gene alone
+    cannot tell it from a pattern. The other genes show that the region is noisy.
+    """
+    is_quiet = ~(found.statistic > _QUIET_Z * np.sqrt(found.variance)).any(1)
+    reference = np.flatnonzero(is_reference & is_quiet)
+    if len(reference) < _MIN_GENES_FOR_FLOOR:
+        return found
+    ratios = found.variance / found.even_variance
+    count = np.clip(len(reference) // _GENES_PER_FLOOR, 1, _MAX_FLOORS)
+    groups = np.array_split(reference[np.argsort(mean[reference], kind="stable")], count)
+    centres = [np.median(np.log(mean[group])) for group in groups]
+    floors = np.array([np.quantile(ratios[group], _FLOOR_QUANTILE, axis=0) for group in groups])
+    floor = np.column_stack([np.interp(np.log(mean), centres, column) for column in floors.T])
+    return found._replace(variance=np.maximum(found.variance, floor * found.even_variance))
 
 
 def _join(scales: list[Scale], kernels: list[KernelMoments], spots: int) -> Pyramid:

@@ -1,4 +1,4 @@
-"""The leading expression components of a set of genes. Coordinates play no part in them."""
+"""The leading expression components of a set of genes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from foretest.spatial.null_model import NullFit
 _CLIP = 6.0
 """Residuals are clipped at this many of their gene's standard deviations."""
 _ITERATIONS = 5
-_MOST_SPOTS = 20_000
+_MAX_SPOTS = 20_000
 _TILE = 8192
 
 
@@ -44,9 +44,9 @@ class PearsonCounts:
 
 
 def pearson_counts(
-    values: sparse.csc_array, genes: np.ndarray, design: Design, fit: NullFit
+    values: sparse.csc_array, genes: np.ndarray, weights: np.ndarray, design: Design, fit: NullFit
 ) -> PearsonCounts:
-    """Scale and clip the columns `genes`."""
+    """Scale and clip the columns `genes`, and multiply them by `weights`."""
     deviation = np.sqrt(np.maximum(fit.noise_ratio[genes], 1), dtype=np.float32)
     columns = _Columns(
         values.indptr[genes].astype(np.uintp),
@@ -55,10 +55,10 @@ def pearson_counts(
         values.data,
         design.level,
         np.sqrt(design.class_size_factor, dtype=np.float32)[design.spot_class],
-        np.sqrt(fit.rate[genes], dtype=np.float32),
+        np.sqrt(np.ascontiguousarray(fit.rate[:, genes].T), dtype=np.float32),
         deviation,
         # Overdispersed genes carry the patterns, but the noisiest must not make components of their own.
-        deviation**-0.5,
+        weights.astype(np.float32) / np.sqrt(deviation),
     )
     shift = _sampling_shift(design)
     starts = np.r_[0, np.cumsum(_count_sampled(columns, shift))]
@@ -84,9 +84,16 @@ def expression_components(parts: list[PearsonCounts], design: Design, rng: np.ra
         joined = np.concatenate([_gather(m.indptr, m.indices, m.data, block) for m in samples])
         return [as_block(part) for part in np.split(_orthonormal(joined), bounds)]
 
+    def within_levels(scores: np.ndarray) -> np.ndarray:
+        return np.asarray(scores - levels.T @ (levels @ scores / level_depth))
+
+    terms = root[sample, None] * np.column_stack([np.log(root[sample]), design.basis[sample]])
+    terms = _orthonormal(within_levels(terms)) if design.has_curves or design.basis.size else terms[:, :0]
+
     def centre(scores: np.ndarray) -> np.ndarray:
         """Subtract the expected counts here, which keeps the matrix sparse."""
-        return np.asarray(scores - levels.T @ (levels @ scores / level_depth))
+        scores = within_levels(scores)
+        return np.asarray(scores - terms @ (terms.T @ scores))
 
     scores = centre(rng.standard_normal((len(level), LANES), np.float32))
     for _ in range(_ITERATIONS):
@@ -104,14 +111,14 @@ def expression_components(parts: list[PearsonCounts], design: Design, rng: np.ra
 
 def _sampling_shift(design: Design) -> int:
     """Every `2 ** shift`-th spot is sampled."""
-    return ((len(design.level) - 1) // _MOST_SPOTS).bit_length()
+    return ((len(design.level) - 1) // _MAX_SPOTS).bit_length()
 
 
 def _orthonormal(columns: np.ndarray) -> np.ndarray:
     """Return the left singular vectors, without those that are only rounding error."""
     precise = columns.astype(float)
     variances, directions = np.linalg.eigh(precise.T @ precise)
-    keep = np.flatnonzero(variances > 1e-8 * variances[-1])[::-1]
+    keep = np.flatnonzero(variances > 1e-8 * variances.max(initial=1e-20))[::-1]
     return np.asarray(precise @ (directions[:, keep] / np.sqrt(variances[keep])), np.float32)
 
 

@@ -1,85 +1,192 @@
-"""What a gene's mean may depend on under the null: depth, covariate levels and numeric covariates."""
+"""What a gene's mean may depend on under the null: covariate levels, depth and numeric covariates.
+
+Within each level, a gene's share of the counts is a broken line in depth. Its value at each knot is
+one coefficient, so a level with a single knot has a constant share.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from foretest._kernel import kernel
-from foretest.spatial.lanes import LANES, accumulate, load, store
+from foretest.stats.groups import indicators
 
-_DEPTH_STEP = 0.02
+_KNOTS = 0.8
+"""A level has this many knots times the fourth root of its spots. The rate is derived: a broken line's
+error falls as knots^-2, and noise as spots^-1/2. The factor is tuned, on real sections swapped at equal
+depth."""
+_MIN_SPOTS_FOR_CURVE = 12
+"""Limit: a smaller level has no degrees of freedom to spare."""
+_CLASSES_PER_SD = 2.5
+"""Times the fourth root of the spots. For speed: finer classes of depth change no result."""
 _TYPICAL_SATURATION = 0.5
+"""Dispersion x mean of the gene whose noise stands in for all, where moments are shared. Tuned."""
+_ZONE_QUANTILES = (0.05, 0.2, 0.5, 0.8, 0.95)
+"""Derived: six groups cut here keep about 93% of a normal variable's variance."""
 
 
 @dataclass(frozen=True)
 class Design:
     """The null model's terms on one slide.
 
-    Spots of one level whose size factors lie within 2% form a class with one expected count, so a
-    sum over a gene's zeros costs one term for each class and not one for each spot.
+    Spots of one level and nearly one depth form a *class* with one expected count, so a sum over a gene's
+    zeros costs one term for each class. Spots of one level whose *neighbours* have a similar depth form a
+    *zone*, which shows how a gene follows the geography of depth.
     """
 
     level: np.ndarray
-    n_levels: int
     spot_class: np.ndarray
     class_level: np.ndarray
     class_size_factor: np.ndarray
+    """With a mean of 1 over the spots."""
     class_spots: np.ndarray
-    noise: np.ndarray
-    """The variance of a typical gene's residual at each spot, with mean 1."""
+    class_noise: np.ndarray
+    """The variance of a typical gene's residual, with a mean of 1 over the spots."""
+    curve: sparse.csr_array
+    """Classes x knots: the weights that interpolate between knots. Each row sums to 1."""
+    knot_level: np.ndarray
+    whitening: sparse.csr_array
+    """`curve @ whitening` is orthonormal under the noise. Each level's first column is constant."""
+    local_depth: np.ndarray
+    """Each spot's log depth as its neighbours predict it."""
+    zone: np.ndarray
     basis: np.ndarray
-    """The numeric covariates: centred within levels and orthonormal, under the weights `noise`."""
-    members: sparse.csc_array
-    """Levels x spots, with a 1 where the spot has the level."""
+    """Spots x numeric covariates, orthogonal to the curves and orthonormal, under the noise."""
+    basis_curves: np.ndarray
+    """Knots x numeric covariates: what was taken out of `basis`, less its mean in each level."""
+
+    @property
+    def n_levels(self) -> int:
+        """The combinations of categorical covariates."""
+        return int(self.class_level[-1]) + 1
 
     @property
     def n_terms(self) -> int:
         """The degrees of freedom that the null model takes."""
-        return int(self.n_levels + self.basis.shape[1])
+        return len(self.knot_level) + self.basis.shape[1]
 
     @property
-    def classes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each spot's class, and each class's level and size factor, as the kernels take them."""
-        return self.spot_class, self.class_level, self.class_size_factor
+    def has_curves(self) -> bool:
+        """Whether any level lets a gene's share change with depth."""
+        return len(self.knot_level) > self.n_levels
 
-    def remove(self, block: np.ndarray) -> None:
-        """Take out of a block, in place, its regression on the terms, weighted by `noise`."""
-        _centre_levels(block, self.level, self.n_levels, self.noise)
+    @cached_property
+    def noise(self) -> np.ndarray:
+        """`class_noise` at each spot."""
+        return self.class_noise.astype(np.float32)[self.spot_class]
+
+    @cached_property
+    def size_factor(self) -> np.ndarray:
+        """`class_size_factor` at each spot."""
+        return self.class_size_factor[self.spot_class]
+
+    @cached_property
+    def class_members(self) -> sparse.csc_array:
+        """Classes x spots."""
+        return indicators(self.spot_class)
+
+    @cached_property
+    def level_classes(self) -> sparse.csr_array:
+        """Levels x classes."""
+        return indicators(self.class_level).tocsr()
+
+    @cached_property
+    def zone_classes(self) -> sparse.csr_array:
+        """Zones x classes: the spots that they share."""
+        return self.class_counts(self.zone)
+
+    @cached_property
+    def zone_level(self) -> np.ndarray:
+        """Each zone's level."""
+        return self.class_level[self.zone_classes.indices[self.zone_classes.indptr[:-1]]]
+
+    @cached_property
+    def knot_products(self) -> tuple[sparse.csr_array, sparse.csr_array]:
+        """Knots x classes: each knot's weight times itself, and times the next knot's."""
+        knots = self.curve.T.tocsr()
+        return knots.power(2), sparse.csr_array(knots[1:].multiply(knots[:-1]))
+
+    @cached_property
+    def zone_contacts(self) -> sparse.csr_array:
+        """Zones x zones: how often two consecutive spots, which are neighbours, lie in them."""
+        return _cross_table(self.zone, np.roll(self.zone, 1))
+
+    def class_counts(self, group: np.ndarray) -> sparse.csr_array:
+        """Return groups x classes, given each spot's group."""
+        return _cross_table(group, self.spot_class)
+
+    def level_means(self, by_class: np.ndarray) -> np.ndarray:
+        """Return levels x columns: means over the spots, weighted by the noise."""
+        weights = (self.class_spots * self.class_noise)[:, None]
+        return np.asarray(self.level_classes @ (weights * by_class) / (self.level_classes @ weights))
+
+    def fit_curves(self, class_sums: np.ndarray) -> np.ndarray:
+        """Return knots x columns, from each class's sum of the noise times a response."""
+        return np.asarray(self.whitening @ (self.whitening.T @ (self.curve.T @ class_sums)))
+
+    def remove(self, columns: np.ndarray) -> np.ndarray:
+        """Take all terms out of spots x columns in place, and return the curves that were taken out."""
+        knots = self.fit_curves(self.class_noise[:, None] * (self.class_members @ columns))
+        curves = self.curve @ knots
+        columns -= curves.astype(columns.dtype).take(self.spot_class, axis=0)
         if self.basis.size:
-            block -= self.basis @ (self.basis.T @ (self.noise[:, None] * block))
+            columns -= self.basis @ (self.basis.T @ (self.noise[:, None] * columns))
+        return np.asarray(knots - self.level_means(curves)[self.knot_level])
 
 
-def build_design(size_factors: np.ndarray, levels: np.ndarray, covariates: np.ndarray) -> Design:
-    """Build the design from positive size factors, integer labels and spots x numeric covariates."""
+def build_design(
+    size_factors: np.ndarray,
+    depth: np.ndarray,
+    local_depth: np.ndarray,
+    levels: np.ndarray,
+    covariates: np.ndarray,
+    *,
+    with_curves: bool,
+) -> Design:
+    """Build the design from one row for each spot.
+
+    `size_factors` multiply every mean, and `depth` is what the curves follow. Both are positive, and for
+    counts they are the same. `levels` are non-negative integers.
+    """
     level = _renumber(levels)
-    relative = size_factors / size_factors.mean()
-    step = (np.log(relative / relative.min()) / _DEPTH_STEP + 0.5).astype(np.int64)
-    spot_class = _renumber(level * (step.max() + 1) + step)
+    log_depth = np.log(depth)
+    step_size = max(log_depth.std(), 1e-6) / (_CLASSES_PER_SD * len(level) ** 0.25)
+    step = _renumber(((log_depth - log_depth.min()) / step_size + 0.5).astype(np.int64))
+    spot_class = _renumber(level.astype(np.int64) * (step.max() + 1) + step)
     class_spots = np.bincount(spot_class).astype(float)
-    class_size_factor = np.bincount(spot_class, relative) / class_spots
     class_level = np.empty(len(class_spots), np.int32)
     class_level[spot_class] = level
+    class_size_factor = np.bincount(spot_class, size_factors) / class_spots / size_factors.mean()
+    class_noise = class_size_factor / (1 + _TYPICAL_SATURATION * class_size_factor)
+    class_noise /= class_noise @ class_spots / len(level)
 
-    noise = (class_size_factor / (1 + _TYPICAL_SATURATION * class_size_factor))[spot_class]
-    noise = (noise / noise.mean()).astype(np.float32)
-    members = sparse.csc_array(
-        (np.ones(len(level), np.float32), level, np.arange(len(level) + 1, dtype=np.int32))
-    )
-    basis = _orthonormal(covariates, members, level, noise)
-    return Design(
+    # Shares are nearly straight along this axis both for ambient RNA (1 / depth) and for a power of depth.
+    # The constant keeps a nearly empty spot from being a lever.
+    class_depth = np.bincount(spot_class, depth) / class_spots / np.exp(log_depth.mean())
+    axis = -((class_depth + 0.1) ** -0.5)
+    curve, knot_level, whitening = _curves(axis, class_level, class_spots, class_noise, with_curves)
+
+    cuts = np.quantile(local_depth[:: 1 + len(level) // 20_000], _ZONE_QUANTILES)
+    zone = _renumber(level * (len(cuts) + 1) + sum(local_depth > cut for cut in cuts))
+    design = Design(
         level,
-        members.shape[0],
         spot_class,
         class_level,
         class_size_factor,
         class_spots,
-        noise,
-        basis,
-        members,
+        class_noise,
+        curve,
+        knot_level,
+        whitening,
+        local_depth,
+        zone,
+        np.zeros((len(level), 0), np.float32),
+        np.zeros((len(knot_level), 0)),
     )
+    return _with_covariates(design, covariates[:, np.ptp(covariates, axis=0) > 0])
 
 
 def _renumber(labels: np.ndarray) -> np.ndarray:
@@ -87,29 +194,44 @@ def _renumber(labels: np.ndarray) -> np.ndarray:
     return np.asarray(np.cumsum(np.bincount(labels) > 0, dtype=np.int32)[labels] - 1)
 
 
-@kernel
-def _centre_levels(block: np.ndarray, level: np.ndarray, levels: int, noise: np.ndarray) -> None:
-    sums, weights = np.zeros((levels, LANES)), np.zeros((levels, 1))
-    for spot in range(len(block)):
-        accumulate(sums, level[spot], noise[spot] * load(block, spot))
-        weights[level[spot], 0] += noise[spot]
-    means = np.empty((levels, LANES), np.float32)
-    for row in range(levels):
-        for lane in range(LANES):
-            means[row, lane] = sums[row, lane] / weights[row, 0]
-    for spot in range(len(block)):
-        store(block, spot, load(block, spot) - load(means, level[spot]))
+def _cross_table(rows: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
+    """Count the spots in each pair of labels."""
+    return sparse.csr_array(indicators(rows) @ indicators(columns).T)
 
 
-def _orthonormal(
-    covariates: np.ndarray, members: sparse.csc_array, level: np.ndarray, noise: np.ndarray
-) -> np.ndarray:
+def _curves(
+    axis: np.ndarray, class_level: np.ndarray, spots: np.ndarray, noise: np.ndarray, with_curves: bool
+) -> tuple[sparse.csr_array, np.ndarray, sparse.csr_array]:
+    """Return `curve`, `knot_level` and `whitening`, from one entry for each class."""
+    curves, whitenings = [], []
+    for classes in np.split(np.arange(len(axis)), np.flatnonzero(np.diff(class_level)) + 1):
+        ranks = np.cumsum(spots[classes])
+        count = 1
+        if with_curves and ranks[-1] >= _MIN_SPOTS_FOR_CURVE:
+            count = max(2, round(_KNOTS * ranks[-1] ** 0.25))
+        # The tails of depth are long, so they get more than their share of the knots.
+        quantiles = np.sin(np.linspace(0, np.pi / 2, count)) ** 2
+        knots = axis[classes][np.unique(np.searchsorted(ranks, quantiles * ranks[-1]))]
+        curve = np.column_stack([np.interp(axis[classes], knots, unit) for unit in np.eye(len(knots))])
+        constant_first = np.eye(len(knots))
+        constant_first[:, 0] = 1
+        terms = curve @ constant_first
+        gram = terms.T @ (terms * (spots * noise)[classes, None])
+        curves.append(curve)
+        whitenings.append(constant_first @ np.linalg.inv(np.linalg.cholesky(gram)).T)
+    knot_level = np.repeat(np.arange(len(curves)), [curve.shape[1] for curve in curves])
+    joined = sparse.csr_array(sparse.block_diag(curves))
+    joined.eliminate_zeros()
+    return joined, knot_level, sparse.csr_array(sparse.block_diag(whitenings))
+
+
+def _with_covariates(design: Design, covariates: np.ndarray) -> Design:
     """Drop what is redundant, such as the last of some proportions that sum to 1."""
-    varying = covariates[:, np.ptp(covariates, axis=0) > 0]
-    if not varying.size:
-        return np.zeros((len(level), 0), np.float32)
-    centred = (varying - varying.mean(0)) / varying.std(0)
-    centred -= (members @ (noise[:, None] * centred) / np.bincount(level, noise)[:, None])[level]
-    variances, directions = np.linalg.eigh(centred.T @ (noise[:, None] * centred))
-    keep = variances > 1e-9 * len(level)
-    return np.asarray(centred @ (directions[:, keep] / np.sqrt(variances[keep])), np.float32)
+    if not covariates.size:
+        return design
+    columns = np.ascontiguousarray((covariates - covariates.mean(0)) / covariates.std(0))
+    curves = design.remove(columns)
+    variances, directions = np.linalg.eigh(columns.T @ (design.noise[:, None] * columns))
+    keep = variances > 1e-9 * len(columns)
+    mixing = directions[:, keep] / np.sqrt(variances[keep])
+    return replace(design, basis=np.asarray(columns @ mixing, np.float32), basis_curves=curves @ mixing)

@@ -11,6 +11,9 @@ FINEST_WIDTH = 0.8
 """Width of the narrowest kernel, in spot spacings."""
 
 _CELLS_PER_AXIS = 2**20
+_GAP_SLICES = 16
+_GAP_SPACINGS = 20
+"""An empty stretch of this many distances between neighbours separates two pieces of tissue."""
 _NEIGHBOUR = 4
 _PROBES = 1000
 _SLAB_SPOTS = 20_000
@@ -48,7 +51,7 @@ def grid_cells(positions: np.ndarray, side: float) -> np.ndarray:
 
 def arrange(coordinates: np.ndarray) -> Geometry:
     """Build the frame from spots x 2 or 3 finite coordinates, not all equal."""
-    aligned = _along_principal_axes(coordinates)
+    aligned = _along_principal_axes(_with_short_gaps(coordinates))
     along = np.sort(aligned[-1])
     spacing = _spacing(aligned, along)
     aligned /= spacing
@@ -65,9 +68,34 @@ def arrange(coordinates: np.ndarray) -> Geometry:
     return Geometry(order, positions.take(order, axis=1), len(aligned), spacing, float(extent))
 
 
-def _along_principal_axes(coordinates: np.ndarray) -> np.ndarray:
-    """Return one row for each axis along which the spots differ, the longest last."""
-    centred = np.array(coordinates.T, dtype=float, order="C")
+def _with_short_gaps(coordinates: np.ndarray) -> np.ndarray:
+    """Return a row for each axis, in which no empty stretch is longer than the largest piece of tissue.
+
+    Otherwise the distance between pieces, and not the tissue, would set the kernels' widths.
+    """
+    axes = np.array(coordinates.T, dtype=float, order="C")
+    # A gap that is longer than a piece leaves some of these slices empty, unless there are hundreds of pieces.
+    sample = axes[:, :: 1 + len(coordinates) // _SLAB_SPOTS]
+    if all(
+        np.histogram(part, _GAP_SLICES, (axis.min(), axis.max()))[0].all()
+        for axis, part in zip(axes, sample, strict=True)
+    ):
+        return axes
+    places = np.unique(coordinates, axis=0)
+    far = _GAP_SPACINGS * _neighbour_distance(places, places[:: 1 + len(places) // _PROBES])
+    positions = [np.unique(axis) for axis in axes]
+    pieces = [np.split(along, np.flatnonzero(np.diff(along) > far) + 1) for along in positions]
+    longest = max(far, *(piece[-1] - piece[0] for each in pieces for piece in each))
+    for axis, along in zip(axes, positions, strict=True):
+        gaps = np.diff(along, prepend=along[0])
+        if gaps.max() > longest:
+            axis[:] = np.cumsum(np.minimum(gaps, longest))[np.searchsorted(along, axis)]
+    return axes
+
+
+def _along_principal_axes(centred: np.ndarray) -> np.ndarray:
+    """Turn a row for each axis into one for each axis along which the spots differ, the longest last."""
+    spots = centred.shape[1]
     centred -= centred.mean(1, keepdims=True)
     covariance = centred @ centred.T
     # Rounding stops floating-point noise from choosing the axes of a symmetric array.
@@ -75,12 +103,12 @@ def _along_principal_axes(coordinates: np.ndarray) -> np.ndarray:
     aligned = axes.T @ centred
     squares = aligned * aligned
     spread = squares.sum(1)
-    leans_back = np.einsum("ij,ij->i", squares, aligned) < -1e-7 * spread**1.5 / np.sqrt(len(coordinates))
+    leans_back = np.einsum("ij,ij->i", squares, aligned) < -1e-7 * spread**1.5 / np.sqrt(spots)
     aligned[leans_back] *= -1
     # Beside the bulk of the spots and not their spread, which one stray spot can make as large as it likes.
-    sample = np.unique(aligned[-1, :: 1 + len(coordinates) // _PROBES])
+    sample = np.unique(aligned[-1, :: 1 + spots // _PROBES])
     bulk = np.ptp(_quantiles(sample, [0.1, 0.9])) or np.ptp(aligned[-1])
-    return aligned[np.sqrt(spread / len(coordinates)) > 1e-6 * bulk]
+    return aligned[np.sqrt(spread / spots) > 1e-6 * bulk]
 
 
 def _quantiles(ascending: np.ndarray, shares: list[float]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What the null distribution of `r'Kr` owes to the kernel and the design, and all genes share."""
+"""What the null distribution of `r'Kr` owes to the kernel, and all genes share."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from foretest._kernel import kernel
-from foretest.spatial.design import Design
-from foretest.spatial.lanes import LANES
 from foretest.spatial.scales import Scale
 
 _MOST_DENSE_BINS = 400
@@ -29,11 +27,9 @@ class KernelMoments:
     """Of the chi-square with the statistic's kurtosis. Matching the skewness runs light at 1e-5."""
 
 
-def kernel_moments(scale: Scale, design: Design) -> KernelMoments:
-    """Centre a kernel and take its traces."""
-    spots = len(design.noise)
-    share = design.noise.astype(float) / spots
-    bin_share, own_share = scale.bins.sums(share), scale.bins.sums(share**2)
+def kernel_moments(scale: Scale, noise: np.ndarray, spots: int) -> KernelMoments:
+    """Centre a kernel and take its traces, given each bin's sums of the noise and of its square."""
+    bin_share, own_share = noise[:, 0] / spots, noise[:, 1] / spots**2
     smoothed = scale.smooth(bin_share)
     offset = smoothed - bin_share @ smoothed / 2
 
@@ -54,30 +50,6 @@ def kernel_moments(scale: Scale, design: Design) -> KernelMoments:
     square_mass = spots * (local - own_share).sum()
     df = min(second**2 / max(fourth, 1e-300), 1e9)
     return KernelMoments(offset, mass, max(square_mass, 1e-18), 2 * second, df)
-
-
-def bias_weights(scale: Scale, design: Design) -> np.ndarray:
-    """Return weights c such that `sum c_i r_i^2` is the statistic's mean.
-
-    Fitting the null model makes the residuals of similar spots negatively correlated.
-    """
-    noise, level, of_spot = design.noise.astype(float), design.level, scale.bins.of_spot
-    share = noise / np.bincount(level, noise)[level]
-    same_level = -share
-    for first in range(0, design.n_levels, LANES):
-        own = np.flatnonzero((level >= first) & (level < first + LANES))
-        place = of_spot[own], level[own] - first
-        by_level = np.zeros((len(scale.bins), min(LANES, design.n_levels - first)), np.float32)
-        np.add.at(by_level, place, share[own].astype(np.float32))
-        same_level[own] += scale.smooth(by_level)[place]
-    bias = np.bincount(level, share * same_level)[level] - 2 * same_level
-    leverage = share
-    if design.basis.size:
-        weighted = design.noise[:, None] * design.basis
-        smoothed = scale.neighbour_sums(weighted)
-        bias += (design.basis * (design.basis * (weighted * smoothed).sum(0) - 2 * smoothed)).sum(1)
-        leverage = leverage + (weighted * design.basis).sum(1)
-    return np.asarray(bias / np.maximum(1 - leverage, 0.05), np.float32)
 
 
 @kernel

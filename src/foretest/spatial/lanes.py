@@ -47,6 +47,13 @@ def by_lane(stack: np.ndarray) -> np.ndarray:
     return np.moveaxis(stack, -1, 1).reshape(-1, *stack.shape[1:-1])
 
 
+def as_stack(columns: np.ndarray) -> np.ndarray:
+    """Turn rows x genes, for whole blocks of genes, into blocks x rows x lanes."""
+    stack = new_stack(columns.shape[1] // LANES, len(columns))
+    stack[:] = columns.reshape(len(columns), len(stack), LANES).swapaxes(0, 1)
+    return stack
+
+
 def as_block(columns: np.ndarray) -> np.ndarray:
     """Copy up to `LANES` columns into a block."""
     block = new_block(len(columns))
@@ -127,6 +134,17 @@ def accumulate(_typing: Any, totals: Any, row: Any, value: Any) -> Any:
         builder.store(builder.fadd(total, builder.fpext(arguments[2], total.type)), pointer, align=8)
 
     return (types.void(totals, row, _lanes), generate) if _is_block(totals, types.float64) else None
+
+
+@intrinsic
+def at_least(_typing: Any, value: Any, floor: Any) -> Any:
+    """Raise each lane to a number, if it is below."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        bound = _to_vector(context, builder, arguments[1], floor)
+        return builder.select(builder.fcmp_ordered(">", arguments[0], bound), arguments[0], bound)
+
+    return _lanes(_lanes, floor), generate
 
 
 @kernel

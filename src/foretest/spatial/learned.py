@@ -53,7 +53,7 @@ def scan_with_learner(
 
     status = gene_status(slide, wanted)
     tested, step, failures = np.flatnonzero(status == 0), max(_ENTRIES_AT_ONCE // len(coordinates), 16), []
-    log_p, r2, spread, length_scale = np.full((4, len(wanted)), np.nan)
+    log_p, r2, spread, unmeasured = np.full((4, len(wanted)), np.nan)
     importance = {name: np.full(len(wanted), np.nan) for name in features if settings.wants_importance}
     for genes in (tested[first : first + step] for first in range(0, len(tested), step)):
         report = report_on(
@@ -68,7 +68,16 @@ def scan_with_learner(
         status[genes] = np.select([report.status == TESTED, report.status == FAILED], reasons[:2], reasons[2])
         failures += list(report.findings.failures.values())
     return SlideResult(
-        status, log_p, r2, length_scale, np.zeros((len(wanted), 0)), np.zeros(0), spread, importance, failures
+        status,
+        log_p,
+        r2,
+        length_scale=unmeasured,
+        log_variance=unmeasured,
+        log_p_by_width=np.zeros((len(wanted), 0)),
+        widths=np.zeros(0),
+        split_spread=spread,
+        importance=importance,
+        failures=failures,
     )
 
 

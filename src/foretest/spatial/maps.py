@@ -4,37 +4,46 @@ from __future__ import annotations
 
 import numpy as np
 
-from foretest.spatial.residuals import score_gain, score_weights
+from foretest.spatial.lanes import in_lanes
+from foretest.spatial.null_model import score_weights
 from foretest.spatial.slide import Slide, SlideData
 
-_LEAST_SIZE_FACTOR = 0.1
+_MIN_SIZE_FACTOR = 0.1
 """One count in a nearly empty spot must not outshine the tissue."""
 
 
 def expression_map(data: SlideData, slide: Slide, gene: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return observed and fitted values at `slide.rows`: counts at the mean depth, or the input's units."""
+    """Return observed and fitted values at `slide.rows`, without what the gene's curve owes to depth.
+
+    Counts are those of a spot with the mean depth. Other values keep the input's units.
+    """
     design, fit = slide.design, slide.fit
-    size_factor = design.class_size_factor[design.spot_class]
     counts = slide.values[:, [gene]].toarray().ravel()
-    rate = fit.rate[gene][design.level]
-    fitted = rate
+    rate = fit.rate[design.level, gene]
+    fitted, of_depth = rate, np.zeros(len(rate))
     if fit.is_testable[gene]:
-        residuals, excess = (part[:, 0] for part in fold_changes(slide, np.array([gene])))
-        null_rate = (counts - residuals * (1 + fit.dispersion[gene] * rate * size_factor)) / size_factor
-        fitted = null_rate + rate * excess
+        tables = slide.tables(in_lanes(np.array([gene])), for_size=True)
+        knots = (1 - fit.share_for_size[gene]) * (fit.curve[:, gene] - fit.share[:, gene])
+        of_depth = (design.curve @ knots)[design.spot_class]
+        null_rate = tables.mean[0, tables.spot_mean, 0] / design.size_factor - of_depth
+        fitted = null_rate + rate * fold_changes(slide, np.array([gene]))[:, 0]
     if slide.is_counts:
-        return counts / np.maximum(size_factor, _LEAST_SIZE_FACTOR), np.maximum(fitted, 0)
+        size_factor = design.size_factor * (1 + of_depth / np.maximum(rate, 1e-30))
+        return counts / np.maximum(size_factor, _MIN_SIZE_FACTOR), np.maximum(fitted, 0)
     observed = data.values[:, [gene]].toarray().ravel()[slide.rows]
     return observed, observed.min() + fitted * np.ptp(observed) / max(counts.max(), 1e-30)
 
 
-def fold_changes(slide: Slide, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return spots x genes of score residuals, and of the relative excess over the null.
+def fold_changes(slide: Slide, genes: np.ndarray) -> np.ndarray:
+    """Return spots x genes of the relative excess over the null.
 
     Each gene is smoothed at the scale that best predicts each spot from the others.
     """
-    residuals = np.ascontiguousarray(slide.residuals(genes) / score_gain(slide.fit, genes))
-    information = score_weights(genes, slide.design, slide.fit).astype(np.float32)
+    design, fit, rate = slide.design, slide.fit, slide.fit.rate[:, genes]
+    residuals = np.ascontiguousarray(slide.residuals(genes, for_size=True) / fit.gain[genes].astype(np.float32))
+    weights = score_weights(rate, fit.dispersion[genes], design)
+    information = weights * design.class_size_factor[:, None] * rate[design.class_level]
+    information = information.astype(np.float32)[design.spot_class]
     padding = 0.1 * information.mean(0)
     best_gain, best_step, best = np.zeros(len(genes)), np.zeros(len(genes), int), np.zeros_like(residuals)
     for step, scale in enumerate(slide.scales):
@@ -51,4 +60,4 @@ def fold_changes(slide: Slide, genes: np.ndarray) -> tuple[np.ndarray, np.ndarra
             part = np.column_stack([best[:, is_blocky], np.ones(len(best), np.float32)])
             sums = scale.neighbour_sums(part) + part
             best[:, is_blocky] = sums[:, :-1] / sums[:, -1:]
-    return residuals, best
+    return best

@@ -39,6 +39,6 @@ def _maps(slide: Slide, genes: np.ndarray, threads: Threads) -> Iterator[tuple[n
     for first in range(0, len(parts), 2 * threads.count):
         batch = parts[first : first + 2 * threads.count]
         for part, maps in zip(
-            batch, threads.map(lambda part: fold_changes(slide, genes[part])[1], batch), strict=True
+            batch, threads.map(lambda part: fold_changes(slide, genes[part]), batch), strict=True
         ):
             yield part, maps - maps.mean(0)

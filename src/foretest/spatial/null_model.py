@@ -1,42 +1,82 @@
-"""Each gene's fit without position: a rate for each level, and a negative binomial dispersion."""
+"""Each gene's fit without position: a negative binomial dispersion, and a curve in depth in each level.
+
+For a spot with size factor s, the residual is `r = w (count - mean)`, with
+
+    mean = s x curve(depth),    w = 1 / (1 + dispersion x s x rate),
+
+where `rate` is the gene's plain share in the spot's level. This is the negative binomial score for a change
+in the logarithm of the mean, and its variance is the *information*, `w x s x rate`. The curve makes the
+residuals orthogonal to each knot's weights. Only a gene's stored counts are read.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from foretest._kernel import kernel
 from foretest._threads import Threads
+from foretest.spatial.depth_share import ShareWeights, share_weights
 from foretest.spatial.design import Design
 
 MIN_DETECTED = 5
+"""Limit: a gene must be seen in this many spots."""
 
-_BOLDNESS = 1.2
-"""A bet is this many reciprocal Poisson standard deviations..."""
-_LARGEST_BET = 8.0
-"""...up to a bet on a ninefold rise."""
+_SKEW_CORRECTION = 0.6
+"""The share of a Poisson count's skewness that is taken out of the variance estimate. Theory asks for 0.42
+where pairs of neighbours dominate the statistic, and for 0.67 where regions do."""
+_TABLE_ENTRIES = 2**16
+_STORED_ENTRIES = 2**21
 
 
 @dataclass(frozen=True)
-class NullFit:
-    """The expected count is `size factor x rate`, and its variance `mean + dispersion x mean^2`."""
+class Rates:
+    """What the counts say before any curve is fitted. Genes run along the last axis."""
 
     rate: np.ndarray
-    """Genes x levels; the plain ratio of counts to size factors."""
-    weighted_rate: np.ndarray
-    """The rate at which the score residuals sum to zero within each level."""
-    bet: np.ndarray
-    """The niche test's factor for a spot is `(1 + bet x count) / (1 + bet x mean)`..."""
-    mean_factor: np.ndarray
-    """...over this, its mean in each level. Real genes are not proportional to depth, so it is not 1."""
+    """Levels x genes: the ratio of counts to size factors."""
     dispersion: np.ndarray
     mean: np.ndarray
     noise_ratio: np.ndarray
-    """The residual variance over the mean: 1 for Poisson counts."""
+    """The variance around the rates, over the mean: 1 for Poisson counts."""
     detected: np.ndarray
     is_constant: np.ndarray
+
+
+class Curves(NamedTuple):
+    """The fitted terms. Genes run along the last axis."""
+
+    curve: np.ndarray
+    """Knots x genes, in counts at a size factor of 1."""
+    share: np.ndarray
+    """The same without the terms in depth."""
+    variance_share: np.ndarray
+    """Levels x genes: where the sum of squared residuals lies."""
+    zone_information: np.ndarray
+    """Zones x genes."""
+    weights: ShareWeights
+
+
+@dataclass(frozen=True)
+class NullFit(Rates):
+    """All that turns a gene's counts into residuals, apart from numeric covariates."""
+
+    curve: np.ndarray
+    share: np.ndarray
+    variance_share: np.ndarray
+    share_for_test: np.ndarray
+    share_for_size: np.ndarray
+    depth_variance: np.ndarray
+    restored_variance: np.ndarray
+    gain: np.ndarray
+    """Brings the residuals to a variance near 1, and their squares within float32."""
+    skew: np.ndarray
+    """After the gain, a residual's variance is estimated by `r (r - skew)`."""
+    neighbour_information: np.ndarray
+    """After the gain: the mean product of two neighbours' information."""
 
     @property
     def is_testable(self) -> np.ndarray:
@@ -44,93 +84,193 @@ class NullFit:
         return np.asarray((self.detected >= MIN_DETECTED) & ~self.is_constant)
 
 
-def fit_null(values: sparse.csc_array, design: Design, *, is_counts: bool, threads: Threads) -> NullFit:
-    """Fit all genes. Values that are not counts get no dispersion, and so equal weights."""
-    spots, genes = values.shape
-    rate, weighted_rate, mean_factor = np.zeros((3, genes, design.n_levels))
-    bet, dispersion, squares, residual_squares = np.zeros((4, genes))
-    terms = *design.classes, design.class_spots
-    fitted = rate, weighted_rate, bet, mean_factor, dispersion, squares, residual_squares
-    threads.map(
-        lambda part: _fit(values.indptr, values.indices, values.data, *terms, is_counts, *fitted, *part),
-        threads.ranges(genes),
-    )
-    mean = rate @ np.bincount(design.class_level, design.class_size_factor * design.class_spots) / spots
+def score_weights(rate: np.ndarray, dispersion: np.ndarray, design: Design) -> np.ndarray:
+    """Return classes x genes of w, from levels x genes of rates.
+
+    Beside numeric covariates, all genes weigh depth as the typical one does. They then share one orthogonal
+    design, which spares each a factorisation of its own and costs a few per cent of the information.
+    """
+    size_factor = design.class_size_factor[:, None]
+    if not design.basis.size:
+        return np.asarray(1 / (1 + size_factor * (dispersion * rate)[design.class_level]))
+    level_weight = 1 / (1 + design.level_means(size_factor) * dispersion * rate)
+    return np.asarray(design.class_noise[:, None] / size_factor * level_weight[design.class_level])
+
+
+def fit_null(
+    values: sparse.csc_array, design: Design, threads: Threads, *, is_counts: bool, fit_covariates: Any = None
+) -> NullFit:
+    """Fit all genes. Values that are not counts get no dispersion, and so equal weights.
+
+    `fit_covariates(genes, rates, weights)` returns the `Curves` of a design with numeric covariates.
+    """
+
+    def fit(genes: np.ndarray) -> NullFit:
+        sums, squares = _class_sums(
+            values.indptr, values.indices, values.data, genes, design.spot_class, len(design.class_level)
+        )
+        rates = _rates(sums, squares, np.diff(values.indptr)[genes], design, is_counts)
+        weights = score_weights(rates.rate, rates.dispersion, design)
+        if fit_covariates:
+            curves = fit_covariates(genes, rates, weights)
+        else:
+            curves = _fit_curves(values, genes, sums, squares, rates, weights, design)
+        return _finish(rates, curves, weights, design)
+
+    parts = threads.map(fit, _chunks(values, len(design.class_level)))
+    names = [field.name for field in fields(NullFit)]
+    return NullFit(*(np.concatenate([getattr(part, name) for part in parts], axis=-1) for name in names))
+
+
+def _chunks(values: sparse.csc_array, classes: int) -> list[np.ndarray]:
+    """Cut the genes so that a chunk's tables stay in the cache, and so that a panel still has several."""
+    genes = values.shape[1]
+    size = min(_TABLE_ENTRIES // classes, _STORED_ENTRIES * genes // max(values.nnz, 1))
+    size = 16 * max(size // 16, 1)
+    return [np.arange(first, min(first + size, genes)) for first in range(0, genes, size)]
+
+
+def _rates(
+    sums: np.ndarray, squares: np.ndarray, detected: np.ndarray, design: Design, is_counts: bool
+) -> Rates:
+    """Estimate the dispersion by moments, from classes x genes of summed values and summed squares."""
+    by_level, size_factor, spots = design.level_classes, design.class_size_factor, len(design.level)
+    totals = by_level @ sums
+    rate = totals / (by_level @ (design.class_spots * size_factor))[:, None]
+    total, total_squares = totals.sum(0), squares.sum(0)
+    mean_squares = (rate**2 * (by_level @ (design.class_spots * size_factor**2))[:, None]).sum(0)
+    cross = (rate * (by_level @ (size_factor[:, None] * sums))).sum(0)
+    residual_squares = total_squares - 2 * cross + mean_squares
+    dispersion = np.zeros(len(total))
+    if is_counts:
+        dispersion = np.maximum(residual_squares - total, 0) / np.maximum(mean_squares, 1e-300)
     # Below this share, what is left is float32 rounding.
-    is_constant = np.minimum(residual_squares, squares - spots * mean**2) <= 1e-6 * squares
-    noise_ratio = residual_squares / np.maximum(spots * mean, 1e-300)
+    is_constant = np.minimum(residual_squares, total_squares - total**2 / spots) <= 1e-6 * total_squares
+    noise_ratio = residual_squares / np.maximum(total, 1e-300)
+    return Rates(rate, dispersion, total / spots, noise_ratio, detected, is_constant)
+
+
+def _fit_curves(
+    values: sparse.csc_array,
+    genes: np.ndarray,
+    sums: np.ndarray,
+    squares: np.ndarray,
+    rates: Rates,
+    weights: np.ndarray,
+    design: Design,
+) -> Curves:
+    spots, size_factor = design.class_spots[:, None], design.class_size_factor[:, None]
+    exposure = weights * size_factor
+    weighted_sums, class_exposure = weights * sums, spots * exposure
+    level_share = design.level_classes @ weighted_sums / (design.level_classes @ class_exposure)
+    curve = share = level_share[design.knot_level]
+    zone_exposure = design.zone_classes @ exposure
+    zone_information = zone_exposure * rates.rate[design.zone_level]
+    chosen = ShareWeights(*np.zeros((4, len(genes))))
+    fitted = level_share[design.class_level]
+
+    if design.has_curves:
+        diagonal, beside = (products @ class_exposure for products in design.knot_products)
+        curve = _solve_tridiagonal(diagonal, beside, design.curve.T @ weighted_sums)
+        difference = design.curve @ curve - fitted
+        zone_difference = design.zone_classes @ (exposure * difference)
+        zone_counts = _zone_sums(
+            values.indptr, values.indices, values.data, genes, design.spot_class, design.zone, weights
+        )
+        level_squares = design.level_classes @ (class_exposure * difference**2)
+        chosen = share_weights(
+            zone_counts - zone_exposure * level_share[design.zone_level] - zone_difference,
+            zone_difference,
+            zone_information,
+            (level_squares / np.maximum(rates.rate, 1e-30)).sum(0),
+        )
+        fitted += (1 - chosen.for_test) * difference
+
+    variance = np.ones((1, len(genes)))
+    if design.n_levels > 1:
+        mean = size_factor * fitted
+        variance = design.level_classes @ (weights**2 * (squares - mean * (2 * sums - spots * mean)))
+    return Curves(curve, share, variance, zone_information, chosen)
+
+
+def _finish(rates: Rates, curves: Curves, weights: np.ndarray, design: Design) -> NullFit:
+    gain = (1 + rates.dispersion * rates.mean) / np.sqrt(np.maximum(rates.mean * rates.noise_ratio, 1e-60))
+    information = np.maximum(curves.zone_information.sum(0), 1e-300)
+    # One more count moves a residual by w. Values with less than Poisson noise have a smaller unit.
+    exposure = (design.class_spots * design.class_size_factor)[:, None] * weights
+    step = (rates.rate * (design.level_classes @ (exposure * weights))).sum(0) / information
+    skew = _SKEW_CORRECTION * gain * step * np.clip(rates.noise_ratio, 0, 1)
+    by_spot = gain * curves.zone_information / design.zone_classes.sum(1)[:, None]
+    variance = np.maximum(curves.variance_share, 1e-30)
     return NullFit(
-        rate,
-        weighted_rate,
-        bet,
-        mean_factor,
-        dispersion,
-        mean,
-        noise_ratio,
-        np.diff(values.indptr),
-        is_constant,
+        *(getattr(rates, field.name) for field in fields(Rates)),
+        curves.curve.astype(np.float32),
+        curves.share.astype(np.float32),
+        (variance / variance.sum(0)).astype(np.float32),
+        *curves.weights,
+        gain,
+        skew.astype(np.float32),
+        (by_spot * (design.zone_contacts @ by_spot)).sum(0) / len(design.level),
     )
 
 
 @kernel
-def _fit(
+def _class_sums(
     starts: np.ndarray,
     spots: np.ndarray,
     values: np.ndarray,
+    genes: np.ndarray,
     spot_class: np.ndarray,
-    class_level: np.ndarray,
-    size_factor: np.ndarray,
-    class_spots: np.ndarray,
-    is_counts: bool,
-    rate: np.ndarray,
-    weighted_rate: np.ndarray,
-    bet: np.ndarray,
-    mean_factor: np.ndarray,
-    dispersion: np.ndarray,
-    squares: np.ndarray,
-    residual_squares: np.ndarray,
-    first: int,
-    last: int,
-) -> None:
-    sums = np.zeros(len(class_level))
-    exposure = np.zeros(rate.shape[1])
-    bounds = np.zeros(rate.shape[1] + 1, np.uintp)
-    for c in range(len(class_level)):
-        exposure[class_level[c]] += size_factor[c] * class_spots[c]
-        bounds[class_level[c] + 1] = c + 1
-
-    for gene in range(first, last):
-        sums.fill(0)
-        square_sum = total = cross = mean_squares = 0.0
+    classes: int,
+) -> np.ndarray:
+    """Return classes x genes of summed values, and the same of summed squares."""
+    totals = np.empty((2, classes, len(genes)))
+    sums = np.zeros((classes, 2))
+    for column, gene in enumerate(genes):
         for entry in range(np.uintp(starts[gene]), np.uintp(starts[gene + 1])):
-            value = np.float64(values[entry])
-            sums[np.uint32(spot_class[np.uint32(spots[entry])])] += value
-            square_sum += value * value
+            value, c = np.float64(values[entry]), np.uint32(spot_class[np.uint32(spots[entry])])
+            sums[c, 0] += value
+            sums[c, 1] += value * value
+        for row in range(classes):
+            for power in range(2):
+                totals[power, row, column] = sums[row, power]
+                sums[row, power] = 0
+    return totals
 
-        for level in range(len(exposure)):
-            level_total = with_size = size_squares = 0.0
-            for c in range(bounds[level], bounds[level + 1]):
-                level_total += sums[c]
-                with_size += sums[c] * size_factor[c]
-                size_squares += class_spots[c] * size_factor[c] ** 2
-            rate[gene, level] = level_total / exposure[level]
-            total += level_total
-            cross += rate[gene, level] * with_size
-            mean_squares += rate[gene, level] ** 2 * size_squares
-        squares[gene], residual_squares[gene] = square_sum, square_sum - 2 * cross + mean_squares
-        if is_counts and residual_squares[gene] > total:
-            dispersion[gene] = (residual_squares[gene] - total) / mean_squares
-        bet[gene] = min(_BOLDNESS * np.sqrt(len(spot_class) / total), _LARGEST_BET)
 
-        for level in range(len(exposure)):
-            saturation = dispersion[gene] * rate[gene, level]
-            stake = bet[gene] * rate[gene, level]
-            weighted_total = weighted_exposure = factors = level_spots = 0.0
-            for c in range(bounds[level], bounds[level + 1]):
-                weight = 1 / (1 + saturation * size_factor[c])
-                weighted_total += weight * sums[c]
-                weighted_exposure += weight * size_factor[c] * class_spots[c]
-                factors += (class_spots[c] + bet[gene] * sums[c]) / (1 + stake * size_factor[c])
-                level_spots += class_spots[c]
-            weighted_rate[gene, level] = weighted_total / weighted_exposure
-            mean_factor[gene, level] = factors / level_spots
+@kernel
+def _zone_sums(
+    starts: np.ndarray,
+    spots: np.ndarray,
+    values: np.ndarray,
+    genes: np.ndarray,
+    spot_class: np.ndarray,
+    zone: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Return zones x genes of summed values, each times its class's weight."""
+    # Neighbours share their zone, so four copies take turns and no addition waits for the last.
+    totals = np.zeros((len(genes), zone.max() + 1, 4))
+    for column, gene in enumerate(genes):
+        weight, sums = weights[:, column].copy(), totals[column]
+        for entry in range(np.uintp(starts[gene]), np.uintp(starts[gene + 1])):
+            spot = np.uint32(spots[entry])
+            sums[np.uint32(zone[spot]), entry & np.uintp(3)] += values[entry] * weight[np.uint32(spot_class[spot])]
+    return (totals[:, :, 0] + totals[:, :, 1] + totals[:, :, 2] + totals[:, :, 3]).T
+
+
+@kernel
+def _solve_tridiagonal(diagonal: np.ndarray, beside: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Solve one symmetric system for each column by Thomas's algorithm, overwriting the arguments."""
+    rows, columns = diagonal.shape
+    for row in range(1, rows):
+        for column in range(columns):
+            ratio = beside[row - 1, column] / diagonal[row - 1, column]
+            diagonal[row, column] -= ratio * beside[row - 1, column]
+            right[row, column] -= ratio * right[row - 1, column]
+    for row in range(rows - 1, -1, -1):
+        for column in range(columns):
+            if row < rows - 1:
+                right[row, column] -= beside[row, column] * right[row + 1, column]
+            right[row, column] /= diagonal[row, column]
+    return right

@@ -1,8 +1,11 @@
 """Does a gene follow the tissue patterns that other genes reveal?
 
-The patterns are the other genes' expression components, each predicted from neighbouring spots. What
-neighbours do not predict of a component says nothing about position, but the gene's loading on it
-tells which way to look. That points the test, as in Hoff's FAB p-values.
+The patterns P are the other genes' expression components C, each predicted from neighbouring spots. With S the
+covariance of `P'r`, and `S = LL'`, the scores `z = L^-1 P'r` are standard normal under the null.
+
+What neighbours do not predict of a component says nothing about position. The gene's loading on that part is
+independent of z, but tells which way to look. It gives a shift b, and the statistic `|z + b|^2` has a
+noncentral chi-square tail, as in the FAB p-values of Hoff (2022) and of Bryan and Hoff.
 """
 
 from __future__ import annotations
@@ -13,78 +16,88 @@ import numpy as np
 
 from foretest.spatial.autocorrelation import AutocorrelationTest
 from foretest.spatial.design import Design
-from foretest.spatial.lanes import by_lane
+from foretest.spatial.lanes import LANES, new_block
 from foretest.spatial.products import weighted_sums
+from foretest.spatial.residuals import MAX_PRODUCTS, FeatureSums
 from foretest.spatial.scales import Scale
 from foretest.stats.tails import chi2_log_tail
 
-NESTED_SIZES = (1, 2, 4, 6)
-"""A gene is tested on this many leading patterns, in turn."""
+NESTED_SIZES = (1, 2, 3, MAX_PRODUCTS)
+"""A gene is tested on this many leading patterns, in turn. Up to 12 found no more on real sections."""
 
 _GATE = np.log(1e-5)
 """A component is a pattern only beyond doubt: a chance one would mislead all its genes at once."""
-_LEAST_STRENGTH = 0.01
-"""A pattern this much weaker than the first costs more degrees of freedom than it finds."""
+_MIN_STRENGTH = 0.01
+"""A pattern this much weaker than the first costs more degrees of freedom than it finds. Tuned."""
 _NEARLY_BEST = 0.7
-"""The narrowest kernel that predicts this nearly as well as the best is used: it keeps edges sharp."""
-_TRUST = 0.6
-"""The shift of the test, for each standard deviation of the loading that points it."""
+"""The narrowest kernel that predicts this nearly as well as the best is used: it keeps edges sharp. Tuned."""
+_SHIFT = 0.6
+"""The shift, for each standard deviation of the loading. Tuned on real sections; it moves power, not level."""
 
 
 @dataclass(frozen=True)
 class PatternTest:
     """The test against one set of patterns."""
 
+    count: int
     features: np.ndarray
-    """The patterns, orthonormal under the typical noise; then the components that they predict."""
-    pointer: np.ndarray
+    """A block with `count` columns each of: the patterns beyond the design, which are orthonormal under the
+    typical noise; the components; and the whole patterns."""
+    sums: FeatureSums
+    to_shift: np.ndarray
     """Turns the loadings on the unpredicted parts of the components into shifts."""
     reciprocity: float
     """Two spots predict each other, so a gene that shares the components' noise varies this much more."""
-    terms: np.ndarray
-    """The pairs of features whose covariances the test needs."""
     level_moments: np.ndarray
-    """Levels x terms: those covariances, for a unit of typical noise spread over one level."""
+    """Levels x patterns x features: their covariances, for a unit of typical noise spread over one level."""
+    depth_covariance: np.ndarray
+    """What the patterns' part within the curves in depth adds to that, for a gene tested on its share."""
 
-    @property
-    def count(self) -> int:
-        """The number of patterns."""
-        return len(self.features) // 2
-
-    def sums(self, residuals: np.ndarray) -> np.ndarray:
-        """Return blocks x sums x lanes for a stack."""
-        return weighted_sums(residuals, self.features, len(self.features), self.terms)
-
-    def judge(self, sums: np.ndarray, level_variance: np.ndarray) -> np.ndarray:
-        """Return genes x `NESTED_SIZES` log p-values from genes x sums.
-
-        `level_variance` splits each gene's sum of squared residuals among the levels, as its null model
-        expects. A gene must pass with both covariances: the observed one allows for uneven noise, but
-        collapses where a sparse gene happens to have no count within a small pattern.
-        """
-        loadings, observed = np.split(sums, [len(self.features)], axis=1)
-        expected = level_variance @ self.level_moments
-        return np.asarray(np.maximum(self._log_p(loadings, observed), self._log_p(loadings, expected)))
-
-    def _log_p(self, loadings: np.ndarray, covariances: np.ndarray) -> np.ndarray:
+    def dense_sums(self, residuals: np.ndarray, skews: np.ndarray) -> np.ndarray:
+        """Return what `sums` does, from a stack of residuals."""
         k = self.count
-        on_patterns, on_components = loadings[:, :k, None], loadings[:, k:, None]
-        moments = np.zeros((len(loadings), 2 * k, k))
-        moments[:, self.terms[:, 0], self.terms[:, 1]] = covariances
-        covariance = moments[:, :k] + np.tril(moments[:, :k], -1).swapaxes(1, 2)
-        unit = np.trace(covariance, axis1=1, axis2=2)[:, None, None] / k + 1e-30
-        covariance += self.reciprocity * on_components * on_components.swapaxes(1, 2)
-        covariance += 1e-4 * unit * np.eye(k)
+        pairs = np.ascontiguousarray(np.argwhere(np.ones((k, 2 * k))))
+        found = weighted_sums(residuals, skews, self.features, 3 * k, pairs).swapaxes(1, 2)
+        sums = np.zeros((found.shape[0] * LANES, 1 + MAX_PRODUCTS, LANES))
+        sums[:, 0, : 3 * k] = found[..., : 3 * k].reshape(len(sums), -1)
+        sums[:, 1 : 1 + k, : 2 * k] = found[..., 3 * k :].reshape(len(sums), k, -1)
+        return sums
 
-        whiten = np.linalg.inv(np.linalg.cholesky(covariance))
-        z = whiten @ on_patterns
-        unpredicted = on_components - moments[:, k:] @ (whiten.swapaxes(1, 2) @ z)
-        shift = whiten @ (self.pointer @ unpredicted)
+    def judge(
+        self, sums: np.ndarray, level_variance: np.ndarray, depth_variance: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return genes x `NESTED_SIZES` log p-values, and how far each gene's `|z|^2` exceeds chance.
+
+        `level_variance` is levels x genes of summed squared residuals. A gene must pass with both the
+        covariance that those imply and the observed one. The latter allows for uneven noise, but collapses
+        where a sparse gene happens to have no count within a small pattern.
+        """
+        k = self.count
+        loadings = sums[:, 0, : 3 * k].T
+        observed = np.moveaxis(sums[:, 1 : 1 + k, : 2 * k], 0, -1)
+        expected = np.tensordot(self.level_moments, level_variance, (0, 0))
+        of_depth = self.depth_covariance[..., None] * (depth_variance * level_variance.sum(0))
+        floor = 1e-3 * np.trace(expected[:, :k]) / k + 1e-30
+        log_p, z = self._log_p(loadings, expected, of_depth, floor)
+        log_p = np.maximum(log_p, self._log_p(loadings, observed, of_depth, floor)[0])
+        return log_p.T, np.maximum((z**2).sum(0) - k, 0)
+
+    def _log_p(
+        self, loadings: np.ndarray, moments: np.ndarray, of_depth: np.ndarray, floor: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Genes run along the last axis."""
+        k = self.count
+        beyond_design, on_components, on_patterns = np.split(loadings, 3)
+        covariance = moments[:, :k] + self.reciprocity * on_components * on_components[:, None]
+        root = _cholesky(covariance, floor)
+        predicted = (_forward(root, moments[:, k:]) * _forward(root, beyond_design)[:, None]).sum(0)
+        root = _cholesky(covariance + of_depth, floor)
+        z, shift = _forward(root, on_patterns), _forward(root, self.to_shift @ (on_components - predicted))
         sizes = np.minimum(NESTED_SIZES, k)
-        statistic, noncentrality = (
-            np.cumsum(v[..., 0] ** 2, axis=1)[:, sizes - 1] for v in (z + shift, shift)
-        )
-        return chi2_log_tail(statistic, sizes, noncentrality)
+        statistic, noncentrality = (np.cumsum(vector**2, axis=0)[sizes - 1] for vector in (z + shift, shift))
+        distinct = np.count_nonzero(np.diff(sizes, prepend=0))
+        log_p = chi2_log_tail(statistic[:distinct], sizes[:distinct, None], noncentrality[:distinct])
+        return log_p[np.minimum(np.arange(len(sizes)), distinct - 1)], z
 
 
 def find_patterns(
@@ -96,44 +109,60 @@ def find_patterns(
     """
     noise = design.noise[:, None]
     block *= noise
-    variances = np.diag(block.T @ block) / len(block)
+    variances = np.einsum("ia,ia->a", block, block) / len(block)
     block *= 1 / np.sqrt(variances + np.float32(1e-20))
-    spatial = autocorrelation.judge(by_lane(autocorrelation.sums(block[None], autocorrelation.workspace())))
-    strength = (spatial.log_p.min(1) < _GATE) * spatial.r2.max(1) * variances
+    workspace = new_block(autocorrelation.workspace_rows)
+    spatial = autocorrelation.measure(autocorrelation.sums(block[None], new_block(1), workspace))
+    r2 = autocorrelation.r2(spatial)
+    strength = np.where(autocorrelation.log_p(spatial).min(1) < _GATE, r2.max(1) * variances, 0)
     chosen = np.argsort(-strength)[: NESTED_SIZES[-1]]
-    chosen = chosen[strength[chosen] > _LEAST_STRENGTH * strength.max()]
+    chosen = chosen[strength[chosen] > _MIN_STRENGTH * strength.max()]
     if not (k := len(chosen)):
         return None
-    explained = spatial.r2[chosen].sum(0)
+    explained = r2[chosen].sum(0)
     scale = scales[int(np.argmax(explained >= _NEARLY_BEST * explained.max()))]
 
     weighted = block.take(chosen, axis=1)
-    mass = scale.neighbour_sums(noise) + np.float32(2)
-    block[:, :k] = scale.neighbour_sums(weighted) / mass
-    design.remove(block)
-    patterns = block[:, :k].astype(float)
-    covariance = patterns.T @ (noise * patterns)
-    mixing = np.linalg.inv(np.linalg.cholesky(covariance + 1e-9 * np.diag(np.diag(covariance)))).T
-    patterns, components = patterns @ mixing, (weighted / noise) @ mixing
+    mass = scale.neighbour_sums(design.noise)[:, None] + np.float32(2)
+    whole = scale.neighbour_sums(weighted) / mass
+    patterns = whole.copy()
+    curves = design.curve @ design.remove(patterns)
+    covariance = patterns.T.astype(float) @ (noise * patterns)
+    mixing = np.linalg.inv(np.linalg.cholesky(covariance + 1e-6 * np.diag(np.diag(covariance)))).T
+    for place, columns in enumerate((patterns, weighted / noise, whole)):
+        block[:, place * k : (place + 1) * k] = columns @ mixing.astype(np.float32)
+    sums = FeatureSums(block, design.spot_class, len(design.class_level))
+    level_moments = design.level_means((sums.by_class[:, 1 : 1 + k, : 2 * k].T / design.class_spots).T.reshape(-1, 2 * k * k))
+    level_moments = level_moments.reshape(-1, k, 2 * k)
 
-    predicted = components.T @ (noise * patterns)
+    # Regress each component on the patterns, and scale the shift by the spread of what is left.
+    predicted = np.tensordot(design.class_noise, sums.by_class[:, 1 : 1 + k, k : 2 * k], 1).T
+    components = mixing.T @ (weighted.T.astype(float) @ (weighted / noise)) @ mixing
     aligned = np.linalg.pinv(predicted)
-    spread = aligned @ (components.T @ (noise * components) - predicted @ predicted.T) @ aligned.T
-    variances, directions = np.linalg.eigh(spread)
-    pointer = (directions * _TRUST / np.sqrt(np.maximum(variances, _TRUST**2))) @ directions.T @ aligned
+    variances, directions = np.linalg.eigh(aligned @ (components - predicted @ predicted.T) @ aligned.T)
+    to_shift = (directions * _SHIFT / np.sqrt(np.maximum(variances, _SHIFT**2))) @ directions.T @ aligned
 
     reach = design.noise**2 / mass[:, 0].astype(float) / len(mass)
     binned = scale.bins.sums(reach)
     reciprocity = binned @ scale.smooth(binned, squared=True) - reach @ reach
-    terms = np.ascontiguousarray(np.argwhere(np.tri(2 * k, k)))
-    features = np.array([*patterns.T, *components.T], np.float32)
-    return PatternTest(features, pointer, float(reciprocity), terms, _level_moments(features, terms, design))
+    curves = curves @ mixing
+    depth_covariance = curves.T @ ((design.class_spots * design.class_noise)[:, None] * curves) / len(block)
+    return PatternTest(k, block, sums, to_shift, float(reciprocity), level_moments, depth_covariance)
 
 
-def _level_moments(features: np.ndarray, terms: np.ndarray, design: Design) -> np.ndarray:
-    by_level = design.members.tocsr()
-    moments = []
-    for spots in np.split(by_level.indices, by_level.indptr[1:-1]):
-        own, noise = features.take(spots, axis=1), design.noise[spots]
-        moments.append(((own * noise) @ own.T)[terms[:, 0], terms[:, 1]] / noise.sum())
-    return np.array(moments, float)
+def _cholesky(covariance: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """Factorise k x k x genes. No pivot falls below `floor`, since an estimate need not be positive definite."""
+    root = np.zeros_like(covariance)
+    for j in range(len(root)):
+        column = covariance[j:, j] - (root[j:, :j] * root[j, :j]).sum(1)
+        root[j, j] = np.sqrt(np.maximum(column[0], floor))
+        root[j + 1 :, j] = np.where(column[0] > floor, column[1:] / root[j, j], 0)
+    return root
+
+
+def _forward(root: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Solve each gene's lower triangular system. `right` is k x ... x genes."""
+    solution = np.empty_like(right)
+    for j in range(len(root)):
+        solution[j] = (right[j] - sum(root[j, i] * solution[i] for i in range(j))) / root[j, j]
+    return solution

@@ -1,59 +1,117 @@
-"""Score residuals of a block of genes: `(count - mean) / (1 + dispersion x mean)`."""
+"""A block of genes as residuals: at each spot, summed within bins, or summed against features of the spots.
+
+Only the first reads zeros. The others add the stored counts to what the null model expects of each class.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from foretest._kernel import kernel
-from foretest.spatial.design import Design
-from foretest.spatial.lanes import LANES, load, splat, store
-from foretest.spatial.null_model import NullFit
+from foretest.spatial.lanes import LANES, accumulate, at_least, fill, load, new_block, splat, store
+
+MAX_PRODUCTS = 5
+"""The features whose products with all others `feature_sums` takes. Its loop spells them out."""
 
 _TILE = 512
 
 
-def fill_values(values: sparse.csc_array, genes: np.ndarray, stack: np.ndarray) -> None:
-    """Write blocks x lanes columns of a matrix with sorted indices into a stack."""
-    _densify(values.indptr, values.indices, values.data, genes, stack)
+class Tables(NamedTuple):
+    """Some genes' null model: the residual is `weight x (count - mean)`."""
+
+    genes: np.ndarray
+    """Blocks x lanes."""
+    weight: np.ndarray
+    """Blocks x classes x lanes."""
+    mean: np.ndarray
+    """The same, or with a row for each spot."""
+    skew: np.ndarray
+    """Blocks x lanes. A residual's variance is estimated by `v = r (r - skew)`."""
+    spot_class: np.ndarray
+    spot_mean: np.ndarray
+    """Each spot's row of `mean`."""
 
 
-def to_residuals(stack: np.ndarray, genes: np.ndarray, design: Design, fit: NullFit) -> None:
-    """Turn a stack of values into residuals that sum to zero within each level, in place."""
-    _score(stack, genes, *design.classes, fit.rate, fit.weighted_rate, fit.dispersion, score_gain(fit, genes))
+class NicheFactors(NamedTuple):
+    """Asks for the products of `(1 + rate x count) / (1 + rate x mean)` within bins, on the same pass."""
+
+    rate: np.ndarray
+    """Blocks x lanes."""
+    spot_bin: np.ndarray
+    products: np.ndarray
+    """Blocks x bins x lanes, to be filled."""
+    mean_factor: np.ndarray
+    """Blocks x lanes of float64, to be filled."""
 
 
-def score_gain(fit: NullFit, genes: np.ndarray) -> np.ndarray:
-    """Return the factors that bring the residuals to a variance near 1, and their squares within float32."""
-    mean = fit.mean[genes]
-    return np.asarray((1 + fit.dispersion[genes] * mean) / np.sqrt(mean * fit.noise_ratio[genes]), np.float32)
+def no_niches() -> NicheFactors:
+    """Return the request for nothing."""
+    return NicheFactors(new_block(0), np.zeros(0, np.int32), new_block(0)[None], np.zeros((0, LANES)))
 
 
-def score_weights(genes: np.ndarray, design: Design, fit: NullFit) -> np.ndarray:
-    """Return spots x genes: how far each residual moves with the log of the gene's mean."""
-    mean = design.class_size_factor[:, None] * fit.rate[genes].T[design.class_level]
-    return np.asarray((mean / (1 + fit.dispersion[genes] * mean))[design.spot_class])
+def spot_residuals(
+    values: sparse.csc_array, tables: Tables, stack: np.ndarray, niches: NicheFactors | None = None
+) -> None:
+    """Fill blocks x spots x lanes. `values` needs sorted indices."""
+    _spot_residuals(values.indptr, values.indices, values.data, tables, stack, niches or no_niches())
 
 
-def variance_shares(genes: np.ndarray, design: Design, fit: NullFit) -> np.ndarray:
-    """Return genes x levels: the share of the residuals' variance that the null model expects in each."""
-    spots = np.bincount(design.class_level, design.class_spots)
-    mean = (
-        fit.rate[genes]
-        * np.bincount(design.class_level, design.class_spots * design.class_size_factor)
-        / spots
-    )
-    variance = spots * mean / (1 + fit.dispersion[genes, None] * mean)
-    return np.asarray(variance / variance.sum(1, keepdims=True))
+def bin_moments(
+    values: sparse.csc_array,
+    tables: Tables,
+    spot_bin: np.ndarray,
+    bin_classes: sparse.csr_array,
+    stack: np.ndarray,
+    niches: NicheFactors | None = None,
+) -> np.ndarray:
+    """Fill a stack with two rows for each bin, the sums of r and v. Niche factors take bins as spots.
+
+    Returns blocks x 2 x lanes: the sums of `r_i r_j` and `v_i v_j` over the pairs of spots within bins.
+    """
+    columns = values.indptr, values.indices, values.data
+    members = bin_classes.indptr, bin_classes.indices, bin_classes.data, bin_classes.sum(0)
+    return _bin_moments(*columns, tables, spot_bin, *members, stack, niches or no_niches())
+
+
+class FeatureSums:
+    """Sums over the spots of r times a block of features, and of v times their products."""
+
+    def __init__(self, features: np.ndarray, spot_class: np.ndarray, classes: int) -> None:
+        self._features = features
+        self.by_class = _class_moments(features, spot_class, classes)
+        """Classes x (1 + `MAX_PRODUCTS`) x features: the result for r = v = 1 within one class."""
+
+    def __call__(self, values: sparse.csc_array, tables: Tables) -> np.ndarray:
+        """Return genes x (1 + `MAX_PRODUCTS`) x features: `sum r f`, then `sum v f_a f` for each a."""
+        sums = _stored_sums(values.indptr, values.indices, values.data, tables, self._features)
+        at_zero = (-tables.weight * tables.mean).swapaxes(1, 2).reshape(len(sums), -1).astype(float)
+        variance = at_zero * (at_zero - tables.skew.reshape(-1, 1))
+        sums[:, 0] += at_zero @ self.by_class[:, 0]
+        products = self.by_class[:, 1:].reshape(len(self.by_class), -1)
+        sums[:, 1:] += (variance @ products).reshape(len(sums), -1, LANES)
+        return sums
 
 
 @kernel
-def _densify(
-    starts: np.ndarray, spots: np.ndarray, values: np.ndarray, genes: np.ndarray, stack: np.ndarray
+def _spot_residuals(
+    starts: np.ndarray,
+    spots: np.ndarray,
+    values: np.ndarray,
+    tables: Tables,
+    stack: np.ndarray,
+    niches: NicheFactors,
 ) -> None:
+    genes, weights, means, _, spot_class, spot_mean = tables
     cursors = np.empty(LANES, np.uintp)
+    with_niches, spot_bin = len(niches.rate) > 0, niches.spot_bin
     for b in range(len(stack)):
-        block = stack[b]
+        block, weight, mean = stack[b], weights[b], means[b]
+        products = niches.products[b if with_niches else 0]
+        rate = load(niches.rate, b) if with_niches else splat(0)
+        fill(products, 1)
         for lane in range(LANES):
             cursors[lane] = starts[genes[b, lane]]
         # Tile by tile, so that the scattered writes stay in the cache.
@@ -67,32 +125,127 @@ def _densify(
                     block[np.uint32(spots[entry]), lane] = values[entry]
                     entry += np.uintp(1)
                 cursors[lane] = entry
+            factors = splat(0)
+            for row in range(np.uintp(first), np.uintp(last)):
+                count, expected = load(block, row), load(mean, spot_mean[row])
+                store(block, row, (count - expected) * load(weight, spot_class[row]))
+                if with_niches:
+                    factor = (1 + rate * count) / (1 + rate * at_least(expected, 0))
+                    store(products, spot_bin[row], load(products, spot_bin[row]) * factor)
+                    factors += factor
+            if with_niches:
+                accumulate(niches.mean_factor, b, factors / len(block))
 
 
 @kernel
-def _score(
+def _bin_moments(
+    starts: np.ndarray,
+    spots: np.ndarray,
+    values: np.ndarray,
+    tables: Tables,
+    spot_bin: np.ndarray,
+    bin_starts: np.ndarray,
+    bin_class: np.ndarray,
+    bin_spots: np.ndarray,
+    class_spots: np.ndarray,
     stack: np.ndarray,
-    genes: np.ndarray,
-    spot_class: np.ndarray,
-    class_level: np.ndarray,
-    size_factor: np.ndarray,
-    rate: np.ndarray,
-    weighted_rate: np.ndarray,
-    dispersion: np.ndarray,
-    gain: np.ndarray,
-) -> None:
-    saturation = np.empty((rate.shape[1], LANES), np.float32)
-    centre = np.empty((rate.shape[1], LANES), np.float32)
+    niches: NicheFactors,
+) -> np.ndarray:
+    genes, weights, means, skews, spot_class, _ = tables
+    within = np.zeros((len(stack), 2, LANES))
+    at_zero = np.empty((2 * len(class_spots), LANES), np.float32)
+    bins, with_niches = len(bin_starts) - 1, len(niches.rate) > 0
     for b in range(len(stack)):
-        block = stack[b]
+        moments, weight, pairs = stack[b], weights[b], within[b]
+        for c in range(len(class_spots)):
+            r = 0 - load(weight, c) * load(means[b], c)
+            v = r * (r - load(skews, b))
+            store(at_zero, 2 * c, r)
+            store(at_zero, 2 * c + 1, v)
+            accumulate(pairs, 0, -0.5 * class_spots[c] * r * r)
+            accumulate(pairs, 1, -0.5 * class_spots[c] * v * v)
+
+        # First what each stored count adds to its spot's values at zero...
+        fill(moments, 0)
         for lane in range(LANES):
-            gene = genes[b, lane]
-            for level in range(rate.shape[1]):
-                saturation[level, lane] = dispersion[gene] * rate[gene, level]
-                centre[level, lane] = weighted_rate[gene, level]
-        for spot in range(len(block)):
-            c = np.uint32(spot_class[spot])
-            excess = load(block, spot) - size_factor[c] * load(centre, class_level[c])
-            store(
-                block, spot, excess * load(gain, b) / (1 + size_factor[c] * load(saturation, class_level[c]))
-            )
+            gene, skew = genes[b, lane], skews[b, lane]
+            r_squares = v_squares = 0.0
+            for entry in range(np.uintp(starts[gene]), np.uintp(starts[gene + 1])):
+                spot = np.uint32(spots[entry])
+                c, a = np.uintp(spot_class[spot]), np.uintp(spot_bin[spot])
+                r_zero, v_zero = at_zero[c + c, lane], at_zero[c + c + np.uintp(1), lane]
+                r_rise = values[entry] * weight[c, lane]
+                v_rise = r_rise * (r_rise + r_zero + r_zero - skew)
+                moments[a + a, lane] += r_rise
+                moments[a + a + np.uintp(1), lane] += v_rise
+                r_squares += r_rise * (r_rise + r_zero + r_zero)
+                v_squares += v_rise * (v_rise + v_zero + v_zero)
+            pairs[0, lane] -= r_squares / 2
+            pairs[1, lane] -= v_squares / 2
+
+        # ...and then those values.
+        products = niches.products[b if with_niches else 0]
+        rate = load(niches.rate, b) if with_niches else splat(0)
+        for first in range(0, bins, _TILE):
+            r_pairs = v_pairs = factors = splat(0)
+            for row in range(first, min(first + _TILE, bins)):
+                r = v = splat(0)
+                for member in range(np.uintp(bin_starts[row]), np.uintp(bin_starts[row + 1])):
+                    r += bin_spots[member] * load(at_zero, 2 * bin_class[member])
+                    v += bin_spots[member] * load(at_zero, 2 * bin_class[member] + 1)
+                count = load(moments, 2 * row)
+                if with_niches:
+                    factor = (1 + rate * count) / (1 + rate * at_least(0 - r, 0))
+                    store(products, row, factor)
+                    factors += factor
+                r += count
+                v += load(moments, 2 * row + 1)
+                store(moments, 2 * row, r)
+                store(moments, 2 * row + 1, v)
+                r_pairs += r * r
+                v_pairs += v * v
+            accumulate(pairs, 0, 0.5 * r_pairs)
+            accumulate(pairs, 1, 0.5 * v_pairs)
+            if with_niches:
+                accumulate(niches.mean_factor, b, factors / bins)
+    return within
+
+
+@kernel
+def _class_moments(features: np.ndarray, spot_class: np.ndarray, classes: int) -> np.ndarray:
+    moments = np.zeros((classes * (1 + MAX_PRODUCTS), LANES))
+    for spot in range(len(features)):
+        row, feature = (1 + MAX_PRODUCTS) * spot_class[spot], load(features, spot)
+        accumulate(moments, row, feature)
+        for a in range(MAX_PRODUCTS):
+            accumulate(moments, row + 1 + a, features[spot, a] * feature)
+    return moments.reshape(classes, 1 + MAX_PRODUCTS, LANES)
+
+
+@kernel
+def _stored_sums(
+    starts: np.ndarray, spots: np.ndarray, values: np.ndarray, tables: Tables, features: np.ndarray
+) -> np.ndarray:
+    genes, weights, means, skews, spot_class, _ = tables
+    totals = np.zeros((genes.size, 1 + MAX_PRODUCTS, LANES))
+    for b in range(len(genes)):
+        weight, mean = weights[b], means[b]
+        for lane in range(LANES):
+            gene, skew, sums = genes[b, lane], skews[b, lane], totals[b * LANES + lane]
+            for first in range(starts[gene], starts[gene + 1], _TILE):
+                linear = sum0 = sum1 = sum2 = sum3 = sum4 = splat(0)
+                for entry in range(np.uintp(first), np.uintp(min(first + _TILE, starts[gene + 1]))):
+                    spot = np.uint32(spots[entry])
+                    c = np.uint32(spot_class[spot])
+                    w, count, expected = weight[c, lane], values[entry], mean[c, lane]
+                    term = (w * count) * load(features, spot)
+                    linear += term
+                    term *= w * (count - expected - expected) - skew
+                    sum0 += term * features[spot, 0]
+                    sum1 += term * features[spot, 1]
+                    sum2 += term * features[spot, 2]
+                    sum3 += term * features[spot, 3]
+                    sum4 += term * features[spot, 4]
+                for row, total in enumerate((linear, sum0, sum1, sum2, sum3, sum4)):
+                    accumulate(sums, row, total)
+    return totals

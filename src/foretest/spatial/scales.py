@@ -7,6 +7,7 @@ the width, so all scales together cost about ten pairs for each spot.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +15,7 @@ from scipy import sparse
 from foretest._kernel import kernel
 from foretest._threads import Threads
 from foretest.spatial.geometry import FINEST_WIDTH, Geometry, cell_keys, grid_cells
+from foretest.stats.groups import indicators
 
 REACH = 2.2
 """Where a kernel is cut off, in widths."""
@@ -51,9 +53,7 @@ class Bins:
             return values
         if values.ndim == 1:
             return np.bincount(self.of_spot, values, len(self))
-        spots = len(self.of_spot)
-        members = (np.ones(spots, values.dtype), self.of_spot, np.arange(spots + 1, dtype=np.int32))
-        return np.asarray(sparse.csc_array(members, shape=(len(self), spots)) @ values)
+        return np.asarray(indicators(self.of_spot) @ values)
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,16 @@ class Scale:
         """Return, for each spot, the kernel-weighted sum of `values` over all other spots."""
         smoothed = self.smooth(self.bins.sums(values))
         return np.asarray(smoothed.take(self.bins.of_spot, axis=0) - values)
+
+
+def sums_at_each_scale(scales: list[Scale], values: Any) -> list[Any]:
+    """Add up spots x columns, dense or sparse, over each scale's bins. Each sum builds on the last."""
+    sums = [values]
+    for scale in scales:
+        bins = scale.bins
+        finer = bins.of_spot if len(sums) == 1 else bins.of_finer
+        sums.append(values if bins.are_spots else indicators(finer) @ sums[-1])
+    return sums[1:]
 
 
 def build_scales(geometry: Geometry, threads: Threads) -> list[Scale]:

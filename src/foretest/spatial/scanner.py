@@ -1,92 +1,115 @@
-"""One thread's work: take some genes through the tests, a stack at a time."""
+"""One thread's work: take some genes through a test, a stack at a time."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
-from foretest.spatial.autocorrelation import AutocorrelationTest
-from foretest.spatial.effect_sizes import correlation_length
+from foretest.spatial.autocorrelation import Autocorrelation, AutocorrelationTest
 from foretest.spatial.held_out import HeldOutFit
-from foretest.spatial.lanes import by_lane, in_lanes, new_stack
-from foretest.spatial.niches import NicheTest, niche_log_p
-from foretest.spatial.patterns import NESTED_SIZES, PatternTest
-from foretest.spatial.residuals import fill_values, variance_shares
+from foretest.spatial.lanes import LANES, in_lanes, new_block
+from foretest.spatial.niches import NicheTest
+from foretest.spatial.patterns import PatternTest
+from foretest.spatial.residuals import Tables, bin_moments, spot_residuals
+from foretest.spatial.scales import Bins
 from foretest.spatial.slide import Slide
 
-_STACK_ROWS = 2**14
+_STACK_ROWS = 2**15
 
 
-class Findings(NamedTuple):
-    """One row for each gene."""
+@dataclass(frozen=True)
+class Resolution:
+    """Where some genes' tests start: at the spots, or at the bins of one scale."""
 
-    log_p: np.ndarray
-    """A column for each scale, for each of `NESTED_SIZES`, and for niches; NaN for a test not made."""
-    r2: np.ndarray
-    """An estimate for each scale."""
-    length_scale: np.ndarray
+    scale: int
+    bin_classes: sparse.csr_array | None
+    """Bins x classes of the design; `None` at the spots."""
+    niches: NicheTest | None
 
 
 class Scanner(threading.local):
     """Each thread that uses it gets buffers of its own, on first use."""
 
-    def __init__(self, slide: Slide, autocorrelation: AutocorrelationTest, niches: NicheTest | None) -> None:
-        self._slide, self._autocorrelation, self._niches = slide, autocorrelation, niches
+    def __init__(self, slide: Slide, autocorrelation: AutocorrelationTest) -> None:
+        self._slide, self._autocorrelation = slide, autocorrelation
 
     @cached_property
-    def _stack(self) -> np.ndarray:
-        spots = len(self._slide.rows)
-        return new_stack(-(-_STACK_ROWS // spots), spots)
+    def _moments(self) -> np.ndarray:
+        return new_block(max(_STACK_ROWS, len(self._slide.rows), 2 * self._most_bins))
 
     @cached_property
-    def _pyramid(self) -> np.ndarray:
-        return self._autocorrelation.workspace()
+    def _workspace(self) -> np.ndarray:
+        """It holds the niche test's products, and then the kernels' pyramid."""
+        return new_block(max(_STACK_ROWS, self._autocorrelation.workspace_rows, len(self._slide.rows)))
 
-    @cached_property
-    def _windows(self) -> tuple[np.ndarray, np.ndarray] | None:
-        return self._niches.workspace() if self._niches else None
+    @property
+    def _most_bins(self) -> int:
+        return max((len(scale.bins) for scale in self._slide.scales if not scale.bins.are_spots), default=0)
 
-    def scan(self, genes: np.ndarray, patterns: PatternTest | None) -> Findings:
-        """Run the three tests."""
+    def scan(self, genes: np.ndarray, resolution: Resolution) -> tuple[Autocorrelation, np.ndarray]:
+        """Return the kernels' statistics, and the niche test's log p-values or NaN."""
+        slide, fit, niches = self._slide, self._slide.fit, resolution.niches
+        bins = None if resolution.bin_classes is None else slide.scales[resolution.scale].bins
+        sums, niche_log_p = [], []
+        for tables, stack in self._stacks(genes, bins):
+            request, within = None, None
+            if niches:
+                products = _as_stack(self._workspace, len(stack), niches.n_bins)
+                # Bins pool weighted counts, and not the counts themselves.
+                unit = 1 if bins is None else tables.weight.mean(1)
+                request = niches.request(fit.mean[tables.genes], unit, products)
+            if bins is None:
+                spot_residuals(slide.values, tables, stack, request)
+            else:
+                within = bin_moments(slide.values, tables, bins.of_spot, resolution.bin_classes, stack, request)
+            niche_log_p.append(niches.log_p(request) if niches and request else np.full(tables.genes.size, np.nan))
+            sums.append(self._autocorrelation.sums(stack, tables.skew, self._workspace, resolution.scale, within))
+        found = self._autocorrelation.measure(
+            np.concatenate(sums)[: len(genes)],
+            fit.variance_share[:, genes].T,
+            np.where(fit.share_for_test[genes] > 0, fit.depth_variance[genes], np.nan),
+        )
+        return found, np.concatenate(niche_log_p)[: len(genes)]
+
+    def pattern_sums(self, genes: np.ndarray, patterns: PatternTest) -> np.ndarray:
+        """Return what `PatternTest.judge` takes. Only numeric covariates need a pass over the zeros."""
         slide = self._slide
-        own_sums, pattern_sums, evalues = [], [], []
-        for lanes, stack in self._stacks(genes):
-            if self._niches and self._windows:
-                evalues.append(self._niches.evalues(stack, lanes, self._windows))
-            slide.to_residuals(stack, lanes)
-            own_sums.append(self._autocorrelation.sums(stack, self._pyramid))
-            if patterns:
-                pattern_sums.append(patterns.sums(stack))
-
-        own = self._autocorrelation.judge(_by_gene(own_sums, genes))
-        shared = np.full((len(genes), len(NESTED_SIZES)), np.nan)
-        if patterns:
-            level_variance = own.sum_of_squares[:, None] * variance_shares(genes, slide.design, slide.fit)
-            shared = patterns.judge(_by_gene(pattern_sums, genes), level_variance)
-        local = niche_log_p(_by_gene(evalues, genes)) if evalues else np.full(len(genes), np.nan)
-        length = correlation_length(own.moran, own.moran_error, slide.widths, slide.geometry.dimensions)
-        return Findings(np.column_stack([own.log_p, shared, local]), own.r2, length)
-
-    def measure_r2(self, genes: np.ndarray, fit: HeldOutFit) -> np.ndarray:
-        """Return each gene's held-out variance explained."""
+        if slide.covariates is None:
+            return patterns.sums(slide.values, slide.tables(in_lanes(genes)))[: len(genes)]
         parts = []
-        for lanes, stack in self._stacks(genes):
-            self._slide.to_residuals(stack, lanes)
-            parts.append(fit.r2(stack))
-        return _by_gene(parts, genes)
+        for tables, stack in self._stacks(genes, None):
+            spot_residuals(slide.values, tables, stack)
+            parts.append(patterns.dense_sums(stack, tables.skew))
+        return np.concatenate(parts)[: len(genes)]
 
-    def _stacks(self, genes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield blocks x lanes of genes, and their values in this thread's buffer."""
-        buffer, blocks = self._stack, in_lanes(genes)
-        for first in range(0, len(blocks), len(buffer)):
-            lanes = blocks[first : first + len(buffer)]
-            fill_values(self._slide.values, lanes, buffer[: len(lanes)])
-            yield lanes, buffer[: len(lanes)]
+    def measure_r2(self, genes: np.ndarray, fit: HeldOutFit, bin_classes: sparse.csr_array | None) -> np.ndarray:
+        """Return each gene's held-out variance explained."""
+        bins, parts = None if bin_classes is None else fit.scale.bins, []
+        for tables, stack in self._stacks(genes, bins, for_size=True):
+            if bins is None:
+                spot_residuals(self._slide.values, tables, stack)
+                parts.append(fit.r2(fit.moments(stack)))
+            else:
+                bin_moments(self._slide.values, tables, bins.of_spot, bin_classes, stack)
+                parts.append(fit.r2(stack))
+        return np.concatenate(parts).ravel()[: len(genes)]
+
+    def _stacks(
+        self, genes: np.ndarray, bins: Bins | None, *, for_size: bool = False
+    ) -> Iterator[tuple[Tables, np.ndarray]]:
+        """Yield the null model of some blocks, and room for their moments in this thread's buffer."""
+        rows, blocks = len(self._slide.rows) if bins is None else 2 * len(bins), in_lanes(genes)
+        room = min(len(self._moments), len(self._workspace)) // max(rows, len(self._slide.design.class_level))
+        step = max(room, 1)
+        for first in range(0, len(blocks), step):
+            lanes = blocks[first : first + step]
+            yield self._slide.tables(lanes, for_size=for_size), _as_stack(self._moments, len(lanes), rows)
 
 
-def _by_gene(parts: list[np.ndarray], genes: np.ndarray) -> np.ndarray:
-    return by_lane(np.concatenate(parts))[: len(genes)]
+def _as_stack(buffer: np.ndarray, blocks: int, rows: int) -> np.ndarray:
+    return buffer[: blocks * rows].reshape(blocks, rows, LANES)

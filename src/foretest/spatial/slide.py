@@ -10,19 +10,20 @@ from scipy import sparse
 
 from foretest._threads import Threads
 from foretest._transpose import by_gene
-from foretest._values import Kind, as_counts, as_quasi_counts, depth_proxies
-from foretest.spatial.covariates import CovariateRemover
+from foretest._values import Kind, are_fractional_counts, as_counts, as_quasi_counts
+from foretest.spatial.covariates import CovariateModel, with_mixtures
+from foretest.spatial.depth import depth_of_other_values, local_depth, robust_size_factors, spot_totals
 from foretest.spatial.design import Design, build_design
 from foretest.spatial.geometry import Geometry, arrange
-from foretest.spatial.lanes import by_lane, in_lanes, new_stack
-from foretest.spatial.null_model import NullFit, fit_null
-from foretest.spatial.residuals import fill_values, score_weights, to_residuals
+from foretest.spatial.lanes import as_stack, by_lane, in_lanes, new_stack
+from foretest.spatial.null_model import NullFit, fit_null, score_weights
+from foretest.spatial.residuals import Tables, spot_residuals
 from foretest.spatial.scales import Scale, build_scales
-from foretest.spatial.size_factors import robust_size_factors
-from foretest.stats.splines import curve_basis
 
 MIN_SPOTS = 20
 MIN_GENES_FOR_DEPTH = 10
+
+DepthModel = Literal["curve", "share"]
 
 
 class UntestableSlideError(ValueError):
@@ -36,11 +37,16 @@ class SlideData:
     label: str
     values: sparse.csr_array
     """Finite, with no stored zeros or duplicates."""
+    is_gene: np.ndarray
+    """For each column. Antibodies and controls can be tested, but make neither depth nor patterns."""
     coordinates: np.ndarray
     levels: np.ndarray
     """Non-negative integers: the combination of categorical covariates."""
     covariates: np.ndarray
+    mixtures: list[np.ndarray]
+    """Further numeric covariates: tables of the amounts or proportions of cell types."""
     size_factors: np.ndarray | Literal["auto"] | None
+    depth_model: DepthModel
 
 
 @dataclass(frozen=True)
@@ -50,13 +56,15 @@ class Slide:
     rows: np.ndarray
     """The input row of each spot. Spots with a size factor of 0 say nothing, and are left out."""
     values: sparse.csc_array
+    is_gene: np.ndarray
     kind: Kind
+    depth: np.ndarray
     left_out_of_depth: np.ndarray
     geometry: Geometry
     scales: list[Scale]
     design: Design
     fit: NullFit
-    remover: CovariateRemover | None
+    covariates: CovariateModel | None
 
     @property
     def is_counts(self) -> bool:
@@ -68,36 +76,39 @@ class Slide:
         """The kernels' standard deviations, in the units of the coordinates."""
         return self.geometry.spacing * np.array([scale.width for scale in self.scales])
 
-    def to_residuals(self, stack: np.ndarray, genes: np.ndarray) -> None:
-        """Take all that the null model explains out of a stack of values, in place."""
-        to_residuals(stack, genes, self.design, self.fit)
-        for block, lanes in zip(stack, genes, strict=True) if self.design.basis.size else ():
-            if self.remover:
-                self.remover.remove(block, score_weights(lanes, self.design, self.fit))
-            else:
-                self.design.remove(block)
+    def tables(self, lanes: np.ndarray, *, for_size: bool = False) -> Tables:
+        """Return the null model of blocks x lanes of genes: that of the test, or that of effect sizes."""
+        design, fit, genes = self.design, self.fit, lanes.ravel()
+        rate, classes = fit.rate[:, genes], design.spot_class
+        weight = as_stack(fit.gain[genes] * score_weights(rate, fit.dispersion[genes], design))
+        share_weight = (fit.share_for_size if for_size else fit.share_for_test)[genes]
+        knots = fit.curve[:, genes] + share_weight * (fit.share[:, genes] - fit.curve[:, genes])
+        mean = as_stack(design.class_size_factor[:, None] * (design.curve @ knots))
+        skew = np.zeros(lanes.shape, np.float32) if for_size else fit.skew[lanes]
+        if self.covariates is None:
+            return Tables(lanes, weight, mean, skew, classes, classes)
+        mean = self.covariates.means(genes, rate, fit.mean[genes], share_weight, mean)
+        return Tables(lanes, weight, mean, skew, classes, np.arange(len(classes), dtype=np.int32))
 
-    def residuals(self, genes: np.ndarray) -> np.ndarray:
+    def residuals(self, genes: np.ndarray, *, for_size: bool = False) -> np.ndarray:
         """Return spots x genes, each with a variance near 1."""
         lanes = in_lanes(genes)
         stack = new_stack(len(lanes), len(self.rows))
-        fill_values(self.values, lanes, stack)
-        self.to_residuals(stack, lanes)
+        spot_residuals(self.values, self.tables(lanes, for_size=for_size), stack)
         return by_lane(stack)[: len(genes)].T
 
 
 def prepare_slide(data: SlideData, threads: Threads) -> Slide:
     """Order the spots, settle how depth is handled, and fit the null model."""
-    matrix, kind = as_counts(data.values, undo_normalisation=data.size_factors is not None)
+    corrects_depth = data.size_factors is not None
+    matrix, kind = as_counts(data.values, undo_normalisation=corrects_depth)
+    if kind == "other values" and corrects_depth and are_fractional_counts(matrix, data.is_gene):
+        matrix, kind = matrix.astype(np.float32, copy=False), "fractional counts"
     is_counts, is_auto = kind != "other values", isinstance(data.size_factors, str)
-    if is_counts and is_auto and matrix.shape[1] < MIN_GENES_FOR_DEPTH:
-        raise ValueError(
-            f"size_factors='auto' cannot estimate depth from {matrix.shape[1]} genes. Keep all genes in the "
-            "object and choose some with mask_var, or pass an obs column of total counts as size_factors."
-        )
     given = data.size_factors if isinstance(data.size_factors, np.ndarray) else None
-    depth = np.diff(matrix.indptr) if is_counts and is_auto else given
-    rows = np.arange(matrix.shape[0]) if depth is None else np.flatnonzero(depth)
+    rows = np.arange(matrix.shape[0]) if given is None else np.flatnonzero(given)
+    if is_counts and is_auto:
+        rows = _spots_with_counts(matrix, data.is_gene)
     coordinates = data.coordinates.take(rows, axis=0)
     _check_spots(coordinates)
     geometry = arrange(coordinates)
@@ -105,26 +116,45 @@ def prepare_slide(data: SlideData, threads: Threads) -> Slide:
     scales = build_scales(geometry, threads)
     values, totals = by_gene(matrix, rows, threads)
 
-    covariates = data.covariates.take(rows, axis=0)
-    size_factors, left_out = np.ones(len(rows)), np.zeros(0, int)
+    depth, left_out = np.ones(len(rows)) if given is None else given[rows], np.zeros(0, int)
+    size_factors = depth
     if not is_counts:
-        values = as_quasi_counts(values)
-        proxies = depth_proxies(values) if is_auto else [] if given is None else [given[rows]]
-        covariates = np.column_stack([covariates, *(curve_basis(np.log(proxy)) for proxy in proxies)])
+        values, size_factors = as_quasi_counts(values), np.ones(len(rows))
+        if is_auto and data.is_gene.sum() >= MIN_GENES_FOR_DEPTH:
+            depth = depth_of_other_values(values, data.is_gene)
     elif is_auto:
-        size_factors, left_out = robust_size_factors(values, totals, scales, threads)
-    elif given is not None:
-        size_factors = given[rows]
+        depth = totals if data.is_gene.all() else spot_totals(values, np.flatnonzero(data.is_gene), threads)
+        size_factors, left_out = robust_size_factors(values, data.is_gene, depth, scales, threads)
 
-    design = build_design(size_factors, data.levels[rows], covariates)
-    if len(rows) - design.n_terms < MIN_SPOTS - 1:
+    with_curves = data.depth_model == "curve"
+    curve_depth = size_factors if is_counts else depth
+    mixtures = [table.take(rows, axis=0) for table in data.mixtures]
+    design = build_design(
+        size_factors,
+        curve_depth,
+        local_depth(curve_depth, data.levels[rows], scales, threads) if with_curves else np.zeros(len(rows)),
+        data.levels[rows],
+        with_mixtures(data.covariates.take(rows, axis=0), mixtures, size_factors),
+        with_curves=with_curves,
+    )
+    covariate_terms = design.n_levels + design.basis.shape[1]
+    if len(rows) - covariate_terms < MIN_SPOTS - 1:
         raise UntestableSlideError(
-            f"The covariates take {design.n_terms} degrees of freedom from only {len(rows)} spots. "
+            f"The covariates take {covariate_terms} degrees of freedom from only {len(rows)} spots. "
             "Pass fewer covariates, or merge their levels."
         )
-    fit = fit_null(values, design, is_counts=is_counts, threads=threads)
-    remover = CovariateRemover(design) if is_counts and design.basis.size else None
-    return Slide(rows, values, kind, left_out, geometry, scales, design, fit, remover)
+    model = CovariateModel(values, design, is_counts=is_counts) if design.basis.size else None
+    fit = fit_null(values, design, threads, is_counts=is_counts, fit_covariates=model and model.fit)
+    return Slide(rows, values, data.is_gene, kind, depth, left_out, geometry, scales, design, fit, model)
+
+
+def _spots_with_counts(counts: sparse.csr_array, is_gene: np.ndarray) -> np.ndarray:
+    if is_gene.sum() < MIN_GENES_FOR_DEPTH:
+        raise ValueError(
+            f"size_factors='auto' cannot estimate depth from {is_gene.sum()} genes. Keep all genes in the "
+            "object and choose some with mask_var, or pass an obs column of total counts as size_factors."
+        )
+    return np.flatnonzero(np.diff(counts.indptr) if is_gene.all() else counts @ is_gene.astype(np.float32))
 
 
 def _check_spots(coordinates: np.ndarray) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from foretest._progress import scaled
 from foretest._threads import Threads
 from foretest._threads import threads as threads_here
 from foretest.prediction.settings import Settings
+from foretest.spatial.effect_sizes import fold_change
 from foretest.spatial.learned import scan_with_learner
-from foretest.spatial.scan import SlideResult, scan_slide
+from foretest.spatial.pooling import pooled_log_p
+from foretest.spatial.scan import Evidence, SlideResult, scan_slide
 from foretest.spatial.slide import Slide, SlideData, UntestableSlideError, prepare_slide
 from foretest.stats.combination import fisher_combination
 
@@ -39,10 +42,26 @@ class Study:
         """Return genes x slides of one field of `SlideResult`."""
         return np.column_stack([getattr(slide.result, field) for slide in self.slides])
 
-    @property
+    @cached_property
     def log_p(self) -> np.ndarray:
         """Against the null that a gene is spatial on no slide."""
-        return fisher_combination(self.by_slide("log_p"))
+        if not self._evidence:
+            return fisher_combination(self.by_slide("log_p"))
+        return pooled_log_p(self._evidence, self.by_slide("log_p"))
+
+    @property
+    def found_by(self) -> np.ndarray:
+        """The index into `TESTS` of the one with most evidence over the slides."""
+        return np.asarray(np.nansum([slide.log_p_by_test for slide in self._evidence], axis=0).argmin(1))
+
+    @property
+    def fold_change(self) -> np.ndarray:
+        """From the mean variance over slides."""
+        return fold_change(self.mean(self.by_slide("log_variance")))
+
+    @property
+    def _evidence(self) -> list[Evidence]:
+        return [slide.result.evidence for slide in self.slides if slide.result.evidence]
 
     @property
     def status(self) -> np.ndarray:
@@ -139,12 +158,14 @@ def _scan(
 def _depth_handling(data: SlideData, slide: Slide) -> str:
     if data.size_factors is None:
         return "not corrected"
+    if not slide.is_counts and not slide.design.has_curves:
+        return "not corrected"
+    measure = "total counts" if slide.is_counts else "depth as the values show it"
     if not isinstance(data.size_factors, str):
-        return "given size factors"
-    if not slide.is_counts:
-        return "a curve in the genes detected, if that varies"
-    regional = len(slide.left_out_of_depth)
-    return "total counts" + (f" without the {regional} most regional genes" if regional else "")
+        measure = "given size factors"
+    if regional := len(slide.left_out_of_depth):
+        measure += f" without the {regional} most regional genes"
+    return f"{measure}, as a {data.depth_model}"
 
 
 def _weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -15,3 +15,9 @@ def membership(groups: np.ndarray) -> sparse.csr_array:
 def group_means(members: sparse.csr_array, values: np.ndarray) -> np.ndarray:
     """Return groups x columns."""
     return np.asarray(members @ values / members.sum(1)[:, None])
+
+
+def indicators(codes: np.ndarray) -> sparse.csc_array:
+    """Return `membership` in float32 and without a sort, for groups that are numbered from 0."""
+    starts = np.arange(len(codes) + 1, dtype=np.int32)
+    return sparse.csc_array((np.ones(len(codes), np.float32), codes, starts))

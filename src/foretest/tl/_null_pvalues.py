@@ -17,6 +17,7 @@ from foretest._threads import threads
 from foretest.learners.presets import stored_learner
 from foretest.spatial.learned import learner_settings
 from foretest.spatial.study import scan_study
+from foretest.spatial.swaps import Swapper
 from foretest.stats.tails import to_pvalues
 
 logger = logging.getLogger(__name__)
@@ -33,10 +34,11 @@ def null_pvalues(
     table_key: str | None = None,
     copy: bool = False,
 ) -> AnnData | None:
-    """Rerun a stored spatial test with positions shuffled within slide and covariate level.
+    """Rerun a stored spatial test after swapping spots of equal depth, slide and covariate level.
 
-    A shuffle keeps each spot's counts, depth and covariates together and leaves no spatial gene, so
-    these p-values should be uniform or larger. `pl.qq` draws them.
+    Each spot takes its counts and covariates to the other's place. The map of depth stays, and so does each
+    gene's response to depth, but no other pattern. So these p-values should be uniform or larger, and
+    `pl.qq` draws them. After a run that had no curves in depth, spots of any depth change places.
 
     Parameters
     ----------
@@ -70,14 +72,15 @@ def null_pvalues(
         stored_learner(params["learner"], learner), params["statistic"], params.get("n_splits"), False
     )
     slides = SlideReader(adata, read_selection(adata, key))
-    wanted = (read_table(adata, key)["status"] != "masked").to_numpy(copy=True)
+    wanted = ~read_table(adata, key)["status"].isin(["masked", "control"]).to_numpy()
     generator, runs = np.random.default_rng(rng), []
     with threads(n_jobs) as pool, progress("Testing shuffles", n_shuffles * slides.n_spots) as advance:
+        swappers = {data.label: Swapper(data, pool) for data in slides}
         for _ in range(n_shuffles):
             seed = int(generator.integers(2**63))
             runs.append(
                 scan_study(
-                    slides.shuffled(generator),
+                    (swappers[data.label].swapped(data, generator) for data in slides),
                     wanted,
                     seed,
                     pool,

@@ -55,7 +55,7 @@ def spatial_power(
 ) -> AnnData | None:
     """Plan an experiment: simulate slides like this one, and count what `spatial_variable_genes` finds.
 
-    A simulated slide has this one's outline and map of depth, and genes with its genes' means and
+    A simulated slide has this one's outline and map of depth, and genes with its genes' curves in depth and
     dispersions. A tenth of them get a pattern, each in its own place. Real genes also share patterns,
     which the test uses and this leaves out.
 
@@ -113,11 +113,13 @@ def spatial_power(
         else None
     )
     selection = Selection(spatial_key, None, [], "auto", layer, read_mask(adata, "obs", mask_obs))
-    data = SlideReader(adata, selection, coordinates).read(WHOLE_OBJECT)
+    reader = SlideReader(adata, selection, coordinates)
+    reader.check_not_stacked()
+    data = reader.read(WHOLE_OBJECT)
 
     with threads(n_jobs) as pool:
         slide = prepare_slide(data, pool)
-        models = np.flatnonzero(slide.fit.is_testable & read_mask(adata, "var", mask_var))
+        models = np.flatnonzero(slide.fit.is_testable & slide.is_gene & read_mask(adata, "var", mask_var))
         if not slide.is_counts or not len(models):
             raise ValueError(
                 f"{matrix_name(layer)} has no counts of the chosen genes to imitate. Pass the layer with "

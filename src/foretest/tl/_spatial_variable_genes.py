@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from foretest._data.annotations import as_names, read_mask
+from foretest._data.annotations import as_names, choose_features, read_mask
 from foretest._data.containers import readable, require_anndata, table_of, writing
 from foretest._data.elements import centroids, region_column
-from foretest._data.matrix import matrix_name
+from foretest._data.matrix import matrix_name, where_counts_are
 from foretest._data.records import SPATIAL, check_key
 from foretest._data.slides import Selection, SlideReader
 from foretest._data.spatial_results import read_table, write_results
@@ -23,6 +23,7 @@ from foretest.learners.presets import describe
 from foretest.prediction.responses import failure_notice
 from foretest.prediction.settings import Statistic
 from foretest.spatial.learned import learner_settings
+from foretest.spatial.slide import DepthModel
 from foretest.spatial.study import Study, scan_study
 from foretest.stats.fdr import Correction, check_error_control
 
@@ -37,6 +38,8 @@ def spatial_variable_genes(
     coordinate_system: str | None = None,
     covariates: str | Sequence[str] | None = None,
     size_factors: str | None = "auto",
+    depth_model: DepthModel = "curve",
+    controls: str | ArrayLike | None = None,
     layer: str | None = None,
     mask_var: str | ArrayLike | None = None,
     mask_obs: str | ArrayLike | None = None,
@@ -56,13 +59,15 @@ def spatial_variable_genes(
 
     Each spot is predicted from the other spots: from the gene's own neighbours at every scale, and
     from the tissue patterns of other genes. A gene is spatial if those predictions agree with what
-    was observed, or if it is raised in one small niche.
+    was observed, or if it is raised in one small niche. A gene that only follows sequencing depth, in
+    proportion or along a curve of its own, is not.
 
     Parameters
     ----------
     adata
         Spots or cells x genes. Counts are best; normalised and log-normalised counts are turned back
-        into counts. Keep all genes in it, since they tell depth and patterns.
+        into counts. Keep all genes in it, since they tell depth and patterns. Antibodies and other features
+        that `var["feature_types"]` sets apart are tested too, but tell neither.
     spatial_key
         The entry of `obsm` with 2 or 3 coordinates in one unit. Spots with NaN are left out.
     library_key
@@ -75,6 +80,13 @@ def spatial_variable_genes(
     size_factors
         `"auto"` estimates depth. A column of `obs`, such as cell area, is used in its place.
         `None` tests the values as they are, so genes that only follow depth count as spatial.
+    depth_model
+        `"curve"` gives each gene its own curve in depth. `"share"` asks whether a gene's share of the counts
+        varies, even where depth would explain that. It finds more genes, of which many only follow depth.
+    controls
+        Negative probes: their names, a boolean column of `var`, or booleans. Those that Xenium, MERSCOPE and
+        CosMx mark by name or feature type need not be given. Controls stay out of depth and of the false
+        discovery rate, and set the floor for `exceeds_controls`.
     layer
         The layer to test in place of `X`.
     mask_var
@@ -109,9 +121,10 @@ def spatial_variable_genes(
     -------
     The copy if `copy`, and otherwise `None`. With the default key, `var` gains `svg_pval`,
     `svg_neglog10p`, `svg_qval`, `svg_significant`, `svg_r2` (held-out variance explained), `svg_scale`
-    (in the coordinates' unit), `svg_status`, `svg_n_slides` with `library_key`, and `svg_split_spread`
-    with a learner. Results for each slide and scale go to `varm`, and the settings to `uns["svg"]`. Read them
-    with `get.results`.
+    (in the coordinates' unit) and `svg_status`. The smoother adds `svg_fold_change` (between the high and low
+    parts of the tissue) and `svg_found_by`; a learner adds `svg_split_spread`; controls add
+    `svg_exceeds_controls`; and `library_key` adds `svg_n_slides`. Results for each slide and scale go to
+    `varm`, and the settings to `uns["svg"]`. Read them with `get.results`.
 
     Examples
     --------
@@ -125,6 +138,8 @@ def spatial_variable_genes(
     require_anndata(adata)
     check_error_control(correction, alpha)
     check_key(adata, key_added, SPATIAL)
+    if depth_model not in get_args(DepthModel):
+        raise ValueError(f"depth_model={depth_model!r} is unknown; choose from {get_args(DepthModel)}.")
     settings = learner_settings(learner, statistic, n_splits, importance)
     coordinates = None
     if container is not target:
@@ -137,10 +152,18 @@ def spatial_variable_genes(
             "coordinate_system is for a SpatialData object. Pass that, or the obsm entry as spatial_key."
         )
     selection = Selection(
-        spatial_key, library_key, as_names(covariates), size_factors, layer, read_mask(adata, "obs", mask_obs)
+        spatial_key,
+        library_key,
+        as_names(covariates),
+        size_factors,
+        layer,
+        read_mask(adata, "obs", mask_obs),
+        depth_model,
+        None if controls is None else choose_features("controls", controls, adata.var_names, adata.var, "feature"),
     )
-    wanted = read_mask(adata, "var", mask_var)
     slides = SlideReader(adata, selection, coordinates)
+    wanted = read_mask(adata, "var", mask_var) | slides.features.is_control
+    slides.check_not_stacked()
     seed = int(np.random.default_rng(rng).integers(2**63))
     with threads(n_jobs) as pool, progress("Testing genes", slides.n_spots) as advance:
         study = scan_study(
@@ -164,24 +187,24 @@ def spatial_variable_genes(
         else {"learner": describe(learner), "statistic": statistic, "n_splits": int(settings.n_splits)}
     )
     with writing(target, copy=copy) as adata:
-        write_results(adata, key_added, study, selection, correction, alpha, learning)
+        write_results(adata, key_added, study, selection, slides.features, correction, alpha, learning)
         if coordinates is not None:
             adata.obsm[spatial_key] = coordinates
-    _warn(study, selection, slides.n_unlocated)
+    _warn(adata, study, selection, slides.n_unlocated)
     _report(adata, key_added, study, selection, alpha)
     return adata if copy else None
 
 
-def _warn(study: Study, selection: Selection, n_unlocated: int) -> None:
+def _warn(adata: AnnData, study: Study, selection: Selection, n_unlocated: int) -> None:
     if n_unlocated:
         logger.warning("Left out %d spots with NaN in obsm[%r].", n_unlocated, selection.spatial_key)
     for label, reason in study.skipped.items():
         logger.warning("Left out slide %r. %s", label, reason)
     if selection.size_factors is not None and any(slide.values == "other values" for slide in study.slides):
         logger.warning(
-            "%s holds neither counts nor normalised counts, so depth is corrected only approximately. "
-            "If you have the counts, pass their layer.",
+            "%s holds neither counts nor normalised counts, so depth is corrected only approximately. %s",
             matrix_name(selection.layer),
+            where_counts_are(adata),
         )
 
 

@@ -1,0 +1,52 @@
+"""Which columns of a spatial matrix are genes, negative controls, or something else such as antibodies."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+_TYPE_COLUMNS = ("feature_types", "feature_type")
+_GENE_TYPE = r"gene[ _]expression"
+_CONTROL_TYPE = r".*(control|blank|codeword|negative)"
+_OTHER_TYPE = r"(antibody|protein([ _]expression)?$|adt|hto|stain|peaks|crispr|multiplexing|antigen)"
+# As Xenium, MERSCOPE and CosMx name them.
+_CONTROL_NAME = (
+    r"(blank|neg(prb|probe|ative|control(probe|codeword))|systemcontrol|falsecode"
+    r"|(unassigned|deprecated)codeword|intergenic[-_]region)[-_ .]?\d+(-\d+)?$"
+)
+
+
+class Features(NamedTuple):
+    """A boolean for each row of `var`."""
+
+    is_gene: np.ndarray
+    is_control: np.ndarray
+    is_background: np.ndarray
+    """The controls that measure background. Xenium's deprecated codewords can hold real transcripts."""
+
+
+def read_features(adata: AnnData, controls: np.ndarray | None = None) -> Features:
+    """Recognise controls by their feature type or their name, and add the user's."""
+    names = adata.var_names.astype(str)
+    column = next((adata.var[name] for name in _TYPE_COLUMNS if name in adata.var), None)
+    types = pd.Index([""] * adata.n_vars if column is None else column.astype(object).fillna("").astype(str))
+    is_control = _matches(types, _CONTROL_TYPE) | _matches(names, _CONTROL_NAME)
+    if controls is not None:
+        is_control |= controls
+    if is_control.all():
+        raise ValueError("Every feature is a negative control. Check controls, and how the object was filtered.")
+    # Without 10x's name for genes, the column may hold biotypes, which are all genes.
+    is_gene = _matches(types, _GENE_TYPE)
+    is_gene = (is_gene | (types == "") if is_gene.any() else ~_matches(types, _OTHER_TYPE)) & ~is_control
+    is_deprecated = _matches(types, "deprecated")
+    is_deprecated[is_control] |= _matches(names[is_control], "deprecated")
+    # An object of antibodies alone has no other measure of depth.
+    return Features(is_gene if is_gene.any() else ~is_control, is_control, is_control & ~is_deprecated)
+
+
+def _matches(labels: pd.Index, pattern: str) -> np.ndarray:
+    codes, distinct = pd.factorize(labels)
+    return np.asarray(distinct.str.match(pattern, case=False), bool)[codes]

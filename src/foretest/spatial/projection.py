@@ -1,0 +1,164 @@
+"""What fitting the null model does to the mean and variance of `r'Kr`.
+
+Let N be the diagonal of the typical noise, and F the design, with `F'NF = I`. Residuals are
+`r = (I - NFF') e` for independent errors e of variance N. With `G = F'NKNF`,
+
+    E r'Kr = -trace G,    Var r'Kr / 2 = trace (NK)^2 - 2 |N^(1/2) KNF|^2 + |G|^2.
+
+Terms with a geography of their own, such as cell types or depth, thus lower both.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from foretest._threads import Threads
+from foretest.spatial.design import Design
+from foretest.spatial.kernel_moments import KernelMoments
+from foretest.spatial.scales import Scale, sums_at_each_scale
+from foretest.stats.groups import indicators
+
+_NEGLIGIBLE = 0.02
+"""For speed: a scale is skipped if its mean cannot move by more standard deviations. That errs on the side
+of caution."""
+_COLUMNS = 64
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Each is a change beyond that of fitting one mean, for each unit of `sum r^2`. Scales come first."""
+
+    level_bias: np.ndarray
+    """Scales x levels: the mean of the statistic, for variance that lies in one level."""
+    curve_bias: np.ndarray
+    """The part of that which is due to the curves in depth."""
+    spot_bias: np.ndarray
+    """Spots x scales: what numeric covariates add. It is empty without them."""
+    depth_map_bias: np.ndarray
+    """What taking out the geography of depth would add."""
+    typical_bias: np.ndarray
+    """For a gene with the typical noise."""
+    variance_ratio: np.ndarray
+    """The same gene's variance, over that of the centred kernel."""
+
+
+def projection(
+    scales: list[Scale], kernels: list[KernelMoments], noise: list[np.ndarray], design: Design, threads: Threads
+) -> Projection:
+    """Work out the traces. `noise` holds each scale's sums, within bins, of the noise and of its square."""
+    spots, levels = len(design.level), design.n_levels
+    level_bias, curve_bias = np.zeros((2, len(scales), levels))
+    depth_map_bias, typical_bias = np.zeros((2, len(scales)))
+    spot_bias = np.zeros((spots if design.basis.size else 0, len(scales)), np.float32)
+    variance_ratio = np.ones(len(scales))
+    # Each term takes at most the kernel's mass out of the mean. Of a curve, only the slope has much geography.
+    spatial_terms = min(design.n_terms, 2 * levels + design.basis.shape[1]) - 1
+    needed = [
+        step
+        for step, shared in enumerate(kernels)
+        if spatial_terms * shared.mass > _NEGLIGIBLE * spots * np.sqrt(shared.relative_variance)
+    ]
+    result = Projection(level_bias, curve_bias, spot_bias, depth_map_bias, typical_bias, variance_ratio)
+    if not needed:
+        return result
+
+    terms = _Terms(design, scales[needed[0] :])
+    is_constant = np.diff(design.knot_level, prepend=-1) > 0
+    level_noise = np.bincount(design.class_level, design.class_spots * design.class_noise)
+    residual_df = spots - design.n_terms
+    # A level's squared residuals add up to less than its noise, by the degrees of freedom that it spent.
+    level_spots = np.bincount(design.class_level, design.class_spots)
+    level_squares = level_noise * np.maximum(1 - np.bincount(design.knot_level) / level_spots, 0.05)
+
+    def fill(step: int) -> None:
+        scale, shared = scales[step], kernels[step]
+        diagonal, gram_squares, image_squares, offsets = terms.traces(
+            scale, step - needed[0], noise[step][:, 0], shared.offset
+        )
+        of_knots = diagonal[: len(is_constant)]
+        mean_offset = offsets[: len(is_constant)][is_constant] / np.sqrt(level_noise)
+        centring = (1 - 2 * spots * mean_offset) / (spots - 1)
+        level_bias[step] = -np.bincount(design.knot_level, of_knots) / level_squares - centring
+        curve_bias[step] = -np.bincount(design.knot_level, np.where(is_constant, 0, of_knots)) / level_squares
+        depth_map_bias[step] = -diagonal[-1] / residual_df
+        trace = diagonal[:-1].sum()
+        typical_bias[step] = -trace / residual_df - centring @ level_noise / spots
+        if design.basis.size:
+            spot_bias[:, step] = _covariate_bias(scale, design)
+        # The test subtracts the diagonal's share of the statistic, and with it that variance.
+        variance = spots * shared.square_mass - 2 * image_squares + gram_squares - trace**2 / residual_df
+        variance_ratio[step] = max(2 * variance / residual_df**2 / shared.relative_variance, 0.01)
+
+    threads.map(fill, range(needed[0], len(scales)))
+    return result
+
+
+class _Terms:
+    """NF and N^2 F within each scale's bins. The last column is the geography of depth, beyond F."""
+
+    def __init__(self, design: Design, scales: list[Scale]) -> None:
+        depth_map = design.local_depth[:, None].astype(float)
+        size = design.noise @ depth_map[:, 0] ** 2
+        design.remove(depth_map)
+        depth_map /= np.sqrt(design.noise @ depth_map[:, 0] ** 2 + 1e-6 * size + 1e-30)
+        dense = np.column_stack([design.basis, depth_map])
+        noise, class_noise = design.noise[:, None], design.class_noise[:, None]
+        self._dense = [sums_at_each_scale(scales, noise**power * dense) for power in (1, 2)]
+        counts = design.class_counts(scales[0].bins.of_spot)
+        self._curves = []
+        for power in (1, 2):
+            sums = [counts @ sparse.csr_array(design.curve.multiply(class_noise**power))]
+            for scale in scales[1:]:
+                sums.append(indicators(scale.bins.of_finer) @ sums[-1])
+            self._curves.append(sums)
+        self._whitening = design.whitening.tocsc()
+
+        # What the kernel's missing diagonal takes away: F'N^2F and the diagonal of F'N^3F.
+        curves = design.curve @ design.whitening
+        spots = design.class_spots[:, None]
+        across = curves.T @ (class_noise**2 * (design.class_members @ dense))
+        own = [[curves.T @ curves.multiply(spots * class_noise**2), across], [across.T, dense.T @ (noise**2 * dense)]]
+        self._own = sparse.csc_array(sparse.bmat([[sparse.csc_array(part) for part in row] for row in own]))
+        self._own_squares = (curves.power(2).T @ (spots * class_noise**3)).sum()
+        self._own_squares += (noise**3 * dense[:, :-1] ** 2).sum()
+
+    def traces(
+        self, scale: Scale, step: int, noise: np.ndarray, offset: np.ndarray
+    ) -> tuple[np.ndarray, float, float, np.ndarray]:
+        """Return the diagonal of G, `|G|^2`, `|N^(1/2) KNF|^2`, and the kernel's offset times NF."""
+        once, twice = (self._joined(power, step) for power in (0, 1))
+        count = once.shape[1]
+        diagonal, gram_squares, image_squares = np.empty(count), 0.0, self._own_squares
+        for first in range(0, count, _COLUMNS):
+            part = slice(first, min(first + _COLUMNS, count))
+            image = scale.smooth(_dense(once[:, part]))
+            gram = once.T @ image - self._own[:, part].toarray()
+            diagonal[part] = np.diagonal(gram, -first)
+            squares = np.einsum("ab,ab->b", image, noise[:, None] * image - 2 * _dense(twice[:, part]))
+            in_design = np.arange(count)[part] < count - 1
+            gram_squares += np.square(gram[:-1, in_design]).sum()
+            image_squares += squares[in_design].sum()
+        return diagonal, gram_squares, image_squares, offset @ once
+
+    def _joined(self, power: int, step: int) -> Any:
+        curves, dense = self._curves[power][step] @ self._whitening, self._dense[power][step]
+        if curves.shape[1] <= _COLUMNS:
+            return np.column_stack([curves.toarray(), dense])
+        return sparse.csc_array(sparse.hstack([curves, sparse.csc_array(dense)]))
+
+
+def _dense(matrix: Any) -> np.ndarray:
+    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)
+
+
+def _covariate_bias(scale: Scale, design: Design) -> np.ndarray:
+    """Return each spot's diagonal entry of the kernel once the covariates are projected out of it."""
+    basis = design.basis
+    weighted = design.noise[:, None] * basis
+    image = scale.neighbour_sums(weighted)
+    diagonal = np.einsum("ia,ia->i", basis, basis @ (weighted.T @ image) - 2 * image)
+    return np.asarray(diagonal / np.maximum(1 - np.einsum("ia,ia->i", weighted, basis), 0.05))
