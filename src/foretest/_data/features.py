@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -32,21 +33,25 @@ def read_features(adata: AnnData, controls: np.ndarray | None = None) -> Feature
     """Recognise controls by their feature type or their name, and add the user's."""
     names = adata.var_names.astype(str)
     column = next((adata.var[name] for name in _TYPE_COLUMNS if name in adata.var), None)
-    types = pd.Index([""] * adata.n_vars if column is None else column.astype(object).fillna("").astype(str))
-    is_control = _matches(types, _CONTROL_TYPE) | _matches(names, _CONTROL_NAME)
+    codes, types = np.zeros(adata.n_vars, int), pd.Index([""])
+    if column is not None:
+        codes, types = pd.factorize(column.astype(object).fillna("").astype(str))
+    is_control = _matches(types, _CONTROL_TYPE)[codes] | _matches(names, _CONTROL_NAME)
     if controls is not None:
         is_control |= controls
     if is_control.all():
         raise ValueError("Every feature is a negative control. Check controls, and how the object was filtered.")
     # Without 10x's name for genes, the column may hold biotypes, which are all genes.
     is_gene = _matches(types, _GENE_TYPE)
-    is_gene = (is_gene | (types == "") if is_gene.any() else ~_matches(types, _OTHER_TYPE)) & ~is_control
-    is_deprecated = _matches(types, "deprecated")
+    is_gene = (is_gene | (types == "") if is_gene.any() else ~_matches(types, _OTHER_TYPE))[codes] & ~is_control
+    is_deprecated = _matches(types, "deprecated")[codes]
     is_deprecated[is_control] |= _matches(names[is_control], "deprecated")
     # An object of antibodies alone has no other measure of depth.
     return Features(is_gene if is_gene.any() else ~is_control, is_control, is_control & ~is_deprecated)
 
 
 def _matches(labels: pd.Index, pattern: str) -> np.ndarray:
-    codes, distinct = pd.factorize(labels)
-    return np.asarray(distinct.str.match(pattern, case=False), bool)[codes]
+    # One search of all labels takes a tenth of the time of one search for each.
+    text = "\n".join(labels.tolist())
+    found = {match[0] for match in re.finditer(f"^(?:{pattern}).*$", text, re.IGNORECASE | re.MULTILINE)}
+    return np.asarray(labels.isin(found))

@@ -74,7 +74,7 @@ def read_matrix(adata: AnnData, layer: str | None) -> sparse.csr_array:
 def clean_rows(
     matrix: sparse.csr_array, rows: np.ndarray, adata: AnnData, layer: str | None
 ) -> sparse.csr_array:
-    """Return the `rows` without stored zeros, or name a value that is not finite."""
+    """Return the `rows` without stored zeros, or name a value that is not finite or is wildly large."""
     part = take_rows(matrix, rows)
     lowest, highest = part.data.min(initial=1), part.data.max(initial=1)
     if not np.isfinite([lowest, highest]).all():
@@ -87,15 +87,18 @@ def clean_rows(
     if lowest <= 0 and not part.data.all():
         part = part.copy()
         part.eliminate_zeros()
+    _require_no_wild_value(part, max(highest, -lowest), rows, adata, layer)
     return part
 
 
-def require_no_wild_value(part: sparse.csr_array, rows: np.ndarray, adata: AnnData, layer: str | None) -> None:
+def _require_no_wild_value(
+    part: sparse.csr_array, largest: float, rows: np.ndarray, adata: AnnData, layer: str | None
+) -> None:
     """Refuse a value that no measurement gives, and beside which float32 would lose all others."""
     if not part.nnz:
         return
     usual = np.quantile(np.abs(part.data[:: 1 + part.nnz // 10_000]), 0.9, method="lower")
-    if max(part.data.max(), -part.data.min()) > _WILD_RATIO * float(usual):
+    if largest > _WILD_RATIO * float(usual):
         entry = int(np.abs(part.data).argmax())
         raise ValueError(
             f"{matrix_name(layer)} holds {part.data[entry]:.3g} for {_place(part, entry, rows, adata)}, where "

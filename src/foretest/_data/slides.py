@@ -21,7 +21,7 @@ from foretest._data.annotations import (
     require_key,
 )
 from foretest._data.features import read_features
-from foretest._data.matrix import clean_rows, read_matrix, require_no_wild_value
+from foretest._data.matrix import clean_rows, read_matrix
 from foretest._data.stacking import check_not_stacked
 from foretest.spatial.slide import DepthModel, SlideData
 
@@ -101,11 +101,9 @@ class SlideReader:
         """Return a slide's arrays."""
         members, rows = self._members[label], self.rows(label)
         given = self._size_factors
-        values = clean_rows(self._matrix, rows, self._adata, self._selection.layer)
-        require_no_wild_value(values, rows, self._adata, self._selection.layer)
         return SlideData(
             label,
-            values,
+            clean_rows(self._matrix, rows, self._adata, self._selection.layer),
             self.features.is_gene,
             self._coordinates.take(rows, axis=0),
             self._levels[members],

@@ -19,8 +19,9 @@ import numpy as np
 from foretest._threads import Threads
 from foretest.spatial.design import Design
 from foretest.spatial.effect_sizes import variance_explained
-from foretest.spatial.kernel_moments import KernelMoments, fill_square_weights, kernel_moments
-from foretest.spatial.lanes import LANES, by_lane
+from foretest.spatial.kernel_moments import KernelMoments, centring_bias, fill_square_weights, kernel_moments
+from foretest.spatial.lanes import LANES
+from foretest.spatial.null_model import NullFit
 from foretest.spatial.pair_sums import Pyramid, pyramid_sums
 from foretest.spatial.products import weighted_sums
 from foretest.spatial.projection import projection
@@ -55,7 +56,7 @@ class Autocorrelation(NamedTuple):
 
     def take(self, genes: np.ndarray) -> Autocorrelation:
         """Return some rows."""
-        return Autocorrelation(*(field[genes] for field in self))
+        return Autocorrelation(*(field.take(genes, axis=0) for field in self))
 
 
 class AutocorrelationTest:
@@ -64,13 +65,15 @@ class AutocorrelationTest:
     def __init__(self, scales: list[Scale], design: Design, threads: Threads) -> None:
         self._scales, self._spots = scales, len(design.level)
         self._typical_shares = np.bincount(design.level, design.noise) / self._spots
+        self._typical_noise = float(design.class_spots @ design.class_noise**2 / self._spots)
         noise = sums_at_each_scale(scales, np.column_stack([design.noise, design.noise**2]).astype(float))
         self._kernels = threads.map(
             lambda step: kernel_moments(scales[step], noise[step], self._spots), range(len(scales))
         )
-        pyramid = threads.pool.submit(_join, scales, self._kernels, self._spots)
-        self._projection = projection(scales, self._kernels, noise, design, threads)
-        self._pyramid = pyramid.result()
+        # It is submitted before any task that waits for it, so no thread waits for itself.
+        self._projection = threads.pool.submit(projection, scales, self._kernels, noise, design)
+        self._has_covariates = bool(design.basis.size)
+        self._pyramid = _join(scales, self._kernels, self._spots)
         self._steps = len(self._pyramid.bin_bounds) - 1
 
     @property
@@ -86,7 +89,7 @@ class AutocorrelationTest:
         first_scale: int = 0,
         within_bins: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Return genes x steps x sums for a stack of residuals, or for the output of `bin_moments`."""
+        """Return blocks x steps x sums x lanes for a stack of residuals, or for the output of `bin_moments`."""
         sums = np.zeros((len(moments), self._steps, 11, LANES))
         first_step = 0
         if within_bins is not None:
@@ -94,22 +97,16 @@ class AutocorrelationTest:
             sums[:, first_step - 1, 2:4] = within_bins
             sums[:, :first_step, 0] = np.nan
         pyramid_sums(moments, skews, first_step, self._pyramid, workspace, sums)
-        if self._projection.spot_bias.size:
+        if self._has_covariates:
             each_scale = np.array([(scale, -1) for scale in range(len(self._scales))])
-            bias = weighted_sums(moments, 0 * skews, self._projection.spot_bias, 0, each_scale)
+            bias = weighted_sums(moments, 0 * skews, self._projection.result().spot_bias, 0, each_scale)
             sums[:, -len(self._scales) :, -1] = bias
-        return by_lane(sums)
+        return sums
 
-    def measure(
-        self,
-        sums: np.ndarray,
-        level_shares: np.ndarray | None = None,
-        depth_variance: np.ndarray | None = None,
-    ) -> Autocorrelation:
-        """Finish the statistic from genes x steps x sums.
+    def measure(self, sums: np.ndarray, fitted: tuple[NullFit, np.ndarray] | None = None) -> Autocorrelation:
+        """Finish the statistic from genes x steps x sums, given a fit and the genes' places in it.
 
-        `level_shares` is genes x levels of the residuals' variance. `depth_variance` is that of
-        `ShareWeights`, with NaN for a gene that keeps its whole curve.
+        Without one, the residuals are taken to have the typical noise.
         """
         scales = slice(-len(self._scales), None)
         by_sum = sums[:, scales].transpose(2, 0, 1)
@@ -119,15 +116,17 @@ class AutocorrelationTest:
         total = np.maximum(total, 1e-30)
         offset = shifted / total
 
-        terms = self._projection
-        shares = self._typical_shares[None] if level_shares is None else level_shares
-        bias = shares @ terms.level_bias.T + spot_bias / total
-        depth_map = 0.0
-        if depth_variance is not None:
-            kept = depth_variance[:, None]
-            bias -= np.nan_to_num(kept) * (shares @ terms.curve_bias.T)
-            depth_map = np.nan_to_num(1 - kept) * terms.depth_map_bias
-        centring = (1 - 2 * offset * self._spots) / (self._spots - 1)
+        terms = self._projection.result()
+        bias, depth_map, mean_noise = terms.level_bias @ self._typical_shares, 0.0, self._typical_noise
+        if fitted:
+            fit, genes = fitted
+            shares, kept = fit.variance_share[:, genes].T, fit.share_weights.depth_variance[genes, None]
+            # A gene that moved towards its share has lost the geography of depth, or regained all of it.
+            bias = shares @ terms.level_bias.T - kept * (shares @ terms.curve_bias.T)
+            depth_map = np.where(fit.share_weights.for_test[genes, None] > 0, (1 - kept) * terms.depth_map_bias, 0)
+            mean_noise = fit.mean_noise[genes, None]
+        bias = bias + spot_bias / total
+        centring = centring_bias(offset, mean_noise, self._typical_noise, self._spots)
         statistic = 2 * (products + products_within) - total * (centring + bias + depth_map)
 
         # (K - offset_a - offset_b)^2, expanded into the part with K and the part without.
@@ -163,8 +162,8 @@ class AutocorrelationTest:
         return np.array([getattr(moments, field) for moments in self._kernels])
 
 
-def with_variance_floor(found: Autocorrelation, mean: np.ndarray, is_reference: np.ndarray) -> Autocorrelation:
-    """Raise each gene's variance to what most genes of its abundance show.
+def variance_floor(found: Autocorrelation, mean: np.ndarray, is_reference: np.ndarray) -> np.ndarray:
+    """Return genes x scales: the variance that most genes of the same abundance reach.
 
     A noisy region that happens to lack a gene's rare large counts looks low and quiet, and that gene alone
     cannot tell it from a pattern. The other genes show that the region is noisy.
@@ -172,14 +171,14 @@ def with_variance_floor(found: Autocorrelation, mean: np.ndarray, is_reference: 
     is_quiet = ~(found.statistic > _QUIET_Z * np.sqrt(found.variance)).any(1)
     reference = np.flatnonzero(is_reference & is_quiet)
     if len(reference) < _MIN_GENES_FOR_FLOOR:
-        return found
+        return np.zeros_like(found.variance)
     ratios = found.variance / found.even_variance
     count = np.clip(len(reference) // _GENES_PER_FLOOR, 1, _MAX_FLOORS)
     groups = np.array_split(reference[np.argsort(mean[reference], kind="stable")], count)
     centres = [np.median(np.log(mean[group])) for group in groups]
     floors = np.array([np.quantile(ratios[group], _FLOOR_QUANTILE, axis=0) for group in groups])
     floor = np.column_stack([np.interp(np.log(mean), centres, column) for column in floors.T])
-    return found._replace(variance=np.maximum(found.variance, floor * found.even_variance))
+    return np.asarray(floor * found.even_variance)
 
 
 def _join(scales: list[Scale], kernels: list[KernelMoments], spots: int) -> Pyramid:

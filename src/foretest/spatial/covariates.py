@@ -21,7 +21,7 @@ import numpy as np
 from scipy import sparse
 
 from foretest._kernel import kernel
-from foretest.spatial.depth_share import ShareWeights, share_weights
+from foretest.spatial.depth_share import zone_moments
 from foretest.spatial.design import Design
 from foretest.spatial.lanes import (
     LANES,
@@ -114,16 +114,16 @@ class CovariateModel:
         design, lanes = self._design, in_lanes(np.arange(len(genes)))
         step = -(-_STACK_ROWS // len(design.level))
         base = self._base_rate(rates.rate, rates.mean)
-        stack = new_stack(min(step, len(lanes)), len(design.level))
+        stack = new_stack(min(step, len(lanes)), len(design.level), zeroed=False)
         parts = []
         for first in range(0, len(lanes), step):
             columns = lanes[first : first + step].ravel()
             parts.append(self._fit(genes[columns], base[:, columns], weights[:, columns], stack))
-        *arrays, zone_information, share = (
+        *arrays, zone_information, moments = (
             np.concatenate(each, axis=-1)[..., : len(genes)] for each in zip(*parts, strict=True)
         )
-        level_information = indicators(design.zone_level) @ zone_information
-        return Curves(*arrays, level_information, zone_information, ShareWeights(*share))
+        exposure = (design.class_spots * design.class_size_factor)[:, None]
+        return Curves(*arrays, weights * exposure * base[design.class_level], zone_information, moments)
 
     def means(
         self, genes: np.ndarray, rate: np.ndarray, mean: np.ndarray, share_weight: np.ndarray, curves: np.ndarray
@@ -133,7 +133,7 @@ class CovariateModel:
         base = design.class_size_factor[:, None] * self._base_rate(rate, mean)[design.class_level]
         slopes = self._slopes[:, genes] - share_weight * self._depth_slopes[:, genes]
         index = design.curve @ self._index.knots[:, genes], self._index.slopes[:, genes]
-        means = new_stack(len(curves), len(design.level))
+        means = new_stack(len(curves), len(design.level), zeroed=False)
         coefficients = map(as_stack, (base, slopes, *index, self._link[:, genes]))
         _means(design.spot_class, design.basis, curves, *coefficients, means)
         return means
@@ -202,14 +202,14 @@ class CovariateModel:
         for factor, hinge in zip(link, hinges, strict=True):
             zone_residuals -= factor * hinge[2]
         zone_information = design.zone_classes @ information
-        chosen = share_weights(
+        by_zone = zone_moments(
             unit * zone_residuals, unit * zone_sums(depth), zone_information, unit * depth.dot(as_sums(depth))
         )
         self._index.knots[:, genes], self._index.slopes[:, genes] = used
         self._slopes[:, genes], self._depth_slopes[:, genes] = rest.slopes, depth.slopes
         self._link[:, genes] = link
         curve = rate[design.knot_level] * (1 + rest.knots)
-        return curve, curve - rate[design.knot_level] * depth.knots, zone_information, np.array(chosen)
+        return curve, curve - rate[design.knot_level] * depth.knots, zone_information, by_zone
 
     def _depth_part(self, linear: Linear, sums: Linear, information: np.ndarray, gram: np.ndarray) -> Linear:
         """Return what a linear fit loses if each level keeps only a constant in place of its curve."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
-
 import numpy as np
 from scipy import sparse
 
@@ -13,18 +11,23 @@ from foretest._threads import Threads
 from foretest.spatial.held_out import HeldOutFit
 from foretest.spatial.lanes import new_stack
 from foretest.spatial.scales import Scale, sums_at_each_scale
+from foretest.stats.groups import indicators
+from foretest.stats.tails import chi2_log_tail
 
-_MAX_REGIONS = 80
+_MAX_REGIONS = (80, 320)
+"""For speed, on a small slide and on a large one."""
+_SPOTS_PER_REGION = 300
 _MAX_LEFT_OUT = 0.6
 """Limit, as a share of the genes and of their counts: what is left must still measure depth."""
 _DOMINANT_SHARE = 0.1
 """A gene with this share of all counts does not use up that limit."""
 _MIN_GAIN = 1e-3
 """The typical gene's chi-square must fall by this share. Tuned on simulated null tissues."""
+_LOG_P_REGIONAL = np.log(1e-4)
+"""The genes that are left out must together be regional beyond doubt."""
 _RANKINGS = 3
-_JUDGES = 256
-"""For speed: the genes on which two measures of depth are compared."""
-_STRATA = 12
+_JUDGES = 2000
+"""For speed: the most abundant genes, on which two measures of depth are compared."""
 _MAX_BINS_FOR_GEOGRAPHY = 50_000
 """For speed: on a larger slide, the geography of depth is read from coarser bins."""
 
@@ -36,29 +39,26 @@ def robust_size_factors(
 
     A gene that takes many reads in one region lowers every other gene's share there. The tissue is
     cut into regions, and the 0, 1, 2, 4, ... most regional genes are left out of the totals. The
-    choice that makes the typical gene flattest wins, doubled for safety. It must still win once each
-    gene may have its own curve in depth, since genes that only follow depth look regional too.
+    choice that makes the typical gene flattest wins, doubled for safety. Genes that only follow depth
+    look regional too, so that choice must also win among spots of equal totals.
     """
-    limit = min(_MAX_REGIONS, len(totals) / 4)
+    limit = min(np.clip(len(totals) / _SPOTS_PER_REGION, *_MAX_REGIONS), len(totals) / 4)
     region = next((scale.bins for scale in scales if len(scale.bins) <= limit), scales[-1].bins).of_spot
     genes = np.flatnonzero(is_gene & (np.diff(counts.indptr) > 0))
     pooled = _pooled(counts, genes, region, threads)
-    left_out = genes[_distorting_genes(pooled)]
+    # A sliver of a region could lose all of its counts with a few genes.
+    region_totals = np.bincount(region, totals)
+    is_large = region_totals > 0.1 * region_totals.mean()
+    left_out = genes[_distorting_genes(pooled if is_large.all() else pooled.compress(is_large, axis=1))]
     if not len(left_out):
         return totals, left_out
     rest = np.maximum(totals - spot_totals(counts, left_out, threads), 0)
     # The trace of the full total keeps a spot that holds nothing else above zero.
     rest += 1e-3 * totals * rest.sum() / totals.sum()
-
-    by_abundance = np.argsort(pooled.sum(1), kind="stable")[len(genes) // 2 * (len(genes) > 4 * _JUDGES) :]
-    judges = by_abundance[:: -(-len(by_abundance) // _JUDGES)]
-    before, after = threads.map(
-        lambda depth: _unevenness_beyond(depth, counts, genes[judges], pooled[judges], region), (totals, rest)
-    )
-    gains = before - after
-    if gains.mean() < max(_MIN_GAIN, 2 * gains.std() / np.sqrt(len(gains))):
-        return totals, left_out[:0]
-    return rest, left_out
+    judges = np.argsort(-np.diff(counts.indptr)[genes], kind="stable")[:_JUDGES]
+    if _typical_gene_follows(rest, totals, region, counts, genes[judges], threads):
+        return rest, left_out
+    return totals, left_out[:0]
 
 
 def spot_totals(counts: sparse.csc_array, genes: np.ndarray, threads: Threads) -> np.ndarray:
@@ -123,7 +123,7 @@ def _pooled(counts: sparse.csc_array, genes: np.ndarray, group: np.ndarray, thre
 
 def _distorting_genes(pooled: np.ndarray) -> np.ndarray:
     """Return rows of genes x regions."""
-    gene_totals, depth = pooled.sum(1), pooled.sum(0)
+    gene_totals, depth = pooled.sum(1) + 1e-12, pooled.sum(0)
     squares = np.square(pooled)
 
     def unevenness(depths: np.ndarray) -> np.ndarray:
@@ -144,8 +144,9 @@ def _distorting_genes(pooled: np.ndarray) -> np.ndarray:
         is_kept[ranked[:most]] = 0
         scores = unevenness(np.maximum(is_kept @ pooled, 1e-6 * depth)[:, None])[:, 0]
     sizes = sorted({0, most, *(2**power for power in range(most.bit_length()))})
-    steps = [pooled[ranked[first:last]].sum(0) for first, last in pairwise([0, *sizes])]
-    removed = np.cumsum(steps, axis=0).T
+    step = np.empty(len(ranked), np.int32)
+    step[ranked] = np.searchsorted(sizes, np.arange(len(ranked)), side="right")
+    removed = np.cumsum(indicators(step) @ pooled, axis=0)[: len(sizes)].T
     candidates = np.maximum(depth[:, None] - removed, 1e-6 * depth[:, None])
     misfit = np.log(unevenness(candidates) + len(depth)).mean(0)
     best = int(misfit.argmin())
@@ -155,21 +156,60 @@ def _distorting_genes(pooled: np.ndarray) -> np.ndarray:
     return ranked[: sizes[min(best + 1, len(sizes) - 1)]]
 
 
-def _unevenness_beyond(
-    depth: np.ndarray, counts: sparse.csc_array, genes: np.ndarray, pooled: np.ndarray, region: np.ndarray
+def _strata(depth: np.ndarray, count: int) -> np.ndarray:
+    """Cut the spots into groups of about equal size, and return each one's group."""
+    cuts = np.quantile(depth[:: 1 + len(depth) // 20_000], np.linspace(0, 1, count + 1)[1:-1])
+    # A table over the logarithm is several times faster than a search for each spot.
+    steps = np.linspace(*np.log([depth.min(), depth.max()]), 4096)
+    step = (np.log(depth) - steps[0]) / max(steps[1] - steps[0], 1e-300)
+    return np.searchsorted(np.log(cuts), steps).astype(np.int32)[step.astype(np.int32)]
+
+
+def _typical_gene_follows(
+    rest: np.ndarray,
+    totals: np.ndarray,
+    region: np.ndarray,
+    counts: sparse.csc_array,
+    genes: np.ndarray,
+    threads: Threads,
+) -> bool:
+    """Among spots of equal totals, does `rest` differ between regions, and do more genes follow it than not?"""
+    stratum = _strata(totals, int(np.sqrt(len(totals)) / 2))
+    stratum_totals = np.maximum(np.bincount(stratum, totals), 1e-300)
+
+    def beyond_totals(values: np.ndarray) -> np.ndarray:
+        return np.asarray(values - (np.bincount(stratum, values) / stratum_totals)[stratum] * totals)
+
+    residuals = beyond_totals(rest)
+    excess = np.bincount(region, residuals)
+    chi_square = np.sum(excess**2 / (np.bincount(region, residuals**2) + 1e-300))
+    if chi2_log_tail(chi_square, len(excess)) > _LOG_P_REGIONAL:
+        return False
+    # One contrast of the spots, which is 0 on average for any curve in the totals.
+    contrast = beyond_totals((excess / np.bincount(region, totals))[region] * totals) / totals
+    parts = threads.map(
+        lambda part: _contrast_sums(counts.indptr, counts.indices, counts.data, part, contrast),
+        np.array_split(genes, threads.count),
+    )
+    observed, gene_totals = np.concatenate(parts).T
+    expected = gene_totals * (contrast @ rest) / rest.sum()
+    variance = gene_totals * (contrast**2 @ totals) / totals.sum()
+    # A Cauchy likelihood, in which the truly regional genes have little say.
+    return bool(np.sum(np.log((variance + observed**2) / (variance + (observed - expected) ** 2))) > 0)
+
+
+@kernel
+def _contrast_sums(
+    starts: np.ndarray, spots: np.ndarray, values: np.ndarray, genes: np.ndarray, contrast: np.ndarray
 ) -> np.ndarray:
-    """Return each gene's log chi-square over regions, against its share or its curve, whichever is less."""
-    regions = pooled.shape[1]
-    cuts = np.quantile(depth[:: 1 + len(depth) // 20_000], np.linspace(0, 1, _STRATA + 1)[1:-1])
-    stratum = np.zeros(len(depth), np.int32)
-    for cut in cuts:
-        stratum += depth > cut
-    exposure = np.bincount(stratum * regions + region, depth, _STRATA * regions).reshape(_STRATA, regions)
-    by_stratum = _pool(counts.indptr, counts.indices, counts.data, genes, stratum, _STRATA)
-    share = np.outer(pooled.sum(1) / depth.sum(), exposure.sum(0))
-    curve = by_stratum / np.maximum(exposure.sum(1), 1e-300) @ exposure
-    misfits = [((pooled - expected) ** 2 / share).sum(1) for expected in (share, curve)]
-    return np.asarray(np.log(np.minimum(*misfits) + regions))
+    sums = np.empty((len(genes), 2))
+    for row, gene in enumerate(genes):
+        product = total = 0.0
+        for entry in range(np.uintp(starts[gene]), np.uintp(starts[gene + 1])):
+            product += values[entry] * contrast[np.uint32(spots[entry])]
+            total += values[entry]
+        sums[row, 0], sums[row, 1] = product, total
+    return sums
 
 
 @kernel

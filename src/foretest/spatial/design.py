@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from foretest._kernel import kernel
 from foretest.stats.groups import indicators
 
 _KNOTS = 0.8
@@ -20,8 +21,10 @@ error falls as knots^-2, and noise as spots^-1/2. The factor is tuned, on real s
 depth."""
 _MIN_SPOTS_FOR_CURVE = 12
 """Limit: a smaller level has no degrees of freedom to spare."""
-_CLASSES_PER_SD = 2.5
-"""Times the fourth root of the spots. For speed: finer classes of depth change no result."""
+_CLASSES_PER_SD = 1.25
+"""Times the fourth root of the spots. For speed: that is over ten classes for each knot."""
+_MAX_CLASS_WIDTH = 0.05
+"""Limit: the depths within a class then vary by 1.4%, as much as a Poisson count of 5,000 does."""
 _TYPICAL_SATURATION = 0.5
 """Dispersion x mean of the gene whose noise stands in for all, where moments are shared. Tuned."""
 _ZONE_QUANTILES = (0.05, 0.2, 0.5, 0.8, 0.95)
@@ -84,6 +87,11 @@ class Design:
         return self.class_size_factor[self.spot_class]
 
     @cached_property
+    def exposed_curve(self) -> sparse.csr_array:
+        """`curve` times each class's size factor: it turns knots into means."""
+        return sparse.csr_array(self.curve.multiply(self.class_size_factor[:, None]))
+
+    @cached_property
     def class_members(self) -> sparse.csc_array:
         """Classes x spots."""
         return indicators(self.spot_class)
@@ -118,6 +126,10 @@ class Design:
         """Return groups x classes, given each spot's group."""
         return _cross_table(group, self.spot_class)
 
+    def by_class(self, by_level: np.ndarray) -> np.ndarray:
+        """Turn levels x columns into what broadcasts as classes x columns."""
+        return by_level if self.n_levels == 1 else by_level[self.class_level]
+
     def level_means(self, by_class: np.ndarray) -> np.ndarray:
         """Return levels x columns: means over the spots, weighted by the noise."""
         weights = (self.class_spots * self.class_noise)[:, None]
@@ -131,7 +143,7 @@ class Design:
         """Take all terms out of spots x columns in place, and return the curves that were taken out."""
         knots = self.fit_curves(self.class_noise[:, None] * (self.class_members @ columns))
         curves = self.curve @ knots
-        columns -= curves.astype(columns.dtype).take(self.spot_class, axis=0)
+        _subtract_rows(columns, curves.astype(columns.dtype), self.spot_class)
         if self.basis.size:
             columns -= self.basis @ (self.basis.T @ (self.noise[:, None] * columns))
         return np.asarray(knots - self.level_means(curves)[self.knot_level])
@@ -153,7 +165,7 @@ def build_design(
     """
     level = _renumber(levels)
     log_depth = np.log(depth)
-    step_size = max(log_depth.std(), 1e-6) / (_CLASSES_PER_SD * len(level) ** 0.25)
+    step_size = np.clip(log_depth.std() / (_CLASSES_PER_SD * len(level) ** 0.25), 1e-6, _MAX_CLASS_WIDTH)
     step = _renumber(((log_depth - log_depth.min()) / step_size + 0.5).astype(np.int64))
     spot_class = _renumber(level.astype(np.int64) * (step.max() + 1) + step)
     class_spots = np.bincount(spot_class).astype(float)
@@ -170,7 +182,7 @@ def build_design(
     curve, knot_level, whitening = _curves(axis, class_level, class_spots, class_noise, with_curves)
 
     cuts = np.quantile(local_depth[:: 1 + len(level) // 20_000], _ZONE_QUANTILES)
-    zone = _renumber(level * (len(cuts) + 1) + sum(local_depth > cut for cut in cuts))
+    zone = _renumber(level * (len(cuts) + 1) + sum((local_depth > cut).view(np.int8) for cut in cuts))
     design = Design(
         level,
         spot_class,
@@ -196,7 +208,44 @@ def _renumber(labels: np.ndarray) -> np.ndarray:
 
 def _cross_table(rows: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
     """Count the spots in each pair of labels."""
-    return sparse.csr_array(indicators(rows) @ indicators(columns).T)
+    shape = rows.max() + 1, columns.max() + 1
+    return sparse.csr_array(_count_pairs(rows, columns, *shape), shape)
+
+
+@kernel
+def _count_pairs(
+    rows: np.ndarray, columns: np.ndarray, height: int, width: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A counting sort by row, and then a merge of each row's repeats. SciPy takes five times as long."""
+    ends = np.zeros(height + 1, np.int32)
+    for row in rows:
+        ends[row + 1] += 1
+    for row in range(height):
+        ends[row + 1] += ends[row]
+    by_row = np.empty(len(rows), np.int32)
+    for spot in range(len(rows)):
+        by_row[ends[rows[spot]]] = columns[spot]
+        ends[rows[spot]] += 1
+    counts, starts, slots = np.zeros(len(rows), np.float32), np.zeros(height + 1, np.int32), np.full(width, -1)
+    stored = first = 0
+    for row in range(height):
+        for entry in range(first, ends[row]):
+            column = by_row[entry]
+            is_new = slots[column] < starts[row]
+            slot = stored if is_new else slots[column]
+            slots[column], by_row[slot] = slot, column
+            counts[slot] += 1
+            stored += is_new
+        first, starts[row + 1] = ends[row], stored
+    return counts[:stored], by_row[:stored], starts
+
+
+@kernel
+def _subtract_rows(columns: np.ndarray, table: np.ndarray, rows: np.ndarray) -> None:
+    for spot in range(len(columns)):
+        own, row = columns[spot], table[rows[spot]]
+        for column in range(len(own)):
+            own[column] -= row[column]
 
 
 def _curves(

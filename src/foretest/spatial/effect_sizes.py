@@ -40,12 +40,12 @@ def fit_correlation(
     moran, error = np.where(is_measured, moran, 0), np.where(is_measured, error, np.inf)
     # Without the second term, the widest scale, which has the least sampling error, would decide alone.
     weights = 1 / (error**2 + (_MODEL_ERROR * np.maximum(moran - 2 * error, 0).max(1, keepdims=True)) ** 2)
-    precision = weights @ curves**2
-    fitted = (weights * moran) @ curves / precision
-    genes, best = np.arange(len(moran)), (fitted * np.sqrt(precision)).argmax(1)
+    best = ((weights * moran) @ curves / np.sqrt(weights @ curves**2)).argmax(1)
+    curve = curves.T[best]
+    amplitude = (weights * moran * curve).sum(1) / (weights * curve**2).sum(1)
     # The best of several scales overstates a pattern that is barely seen.
     shrinkage = 1 - _CHANCE_Z**2 / np.maximum((moran / error).max(1), _CHANCE_Z) ** 2
-    spatial_share = shrinkage * fitted[genes, best] * curves[is_measured.argmax(1), best]
+    spatial_share = shrinkage * amplitude * curves[is_measured.argmax(1), best]
     return lengths[best], np.maximum(spatial_share, 0)
 
 

@@ -25,16 +25,19 @@ _CACHE_LINE = 64
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
-def new_block(rows: int) -> np.ndarray:
-    """Allocate a zeroed block whose rows start on cache lines."""
-    raw = np.zeros(rows * LANES * 4 + _CACHE_LINE, np.uint8)
+def new_block(rows: int, *, zeroed: bool = True) -> np.ndarray:
+    """Allocate a block whose rows start on cache lines."""
+    # Not `np.zeros`, which touches its memory before it asks for huge pages.
+    raw = np.empty(rows * LANES * 4 + _CACHE_LINE, np.uint8)
+    if zeroed:
+        raw.fill(0)
     start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + rows * LANES * 4].view(np.float32).reshape(rows, LANES)
 
 
-def new_stack(blocks: int, rows: int) -> np.ndarray:
+def new_stack(blocks: int, rows: int, *, zeroed: bool = True) -> np.ndarray:
     """Allocate blocks x rows x lanes. Small slides pass several blocks to a call, to spare the GIL."""
-    return new_block(blocks * rows).reshape(blocks, rows, LANES)
+    return new_block(blocks * rows, zeroed=zeroed).reshape(blocks, rows, LANES)
 
 
 def in_lanes(genes: np.ndarray) -> np.ndarray:
@@ -49,7 +52,7 @@ def by_lane(stack: np.ndarray) -> np.ndarray:
 
 def as_stack(columns: np.ndarray) -> np.ndarray:
     """Turn rows x genes, for whole blocks of genes, into blocks x rows x lanes."""
-    stack = new_stack(columns.shape[1] // LANES, len(columns))
+    stack = new_stack(columns.shape[1] // LANES, len(columns), zeroed=False)
     stack[:] = columns.reshape(len(columns), len(stack), LANES).swapaxes(0, 1)
     return stack
 

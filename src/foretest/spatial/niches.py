@@ -11,13 +11,13 @@ from scipy import sparse, special
 
 from foretest._kernel import kernel
 from foretest.spatial.geometry import ball_volume
-from foretest.spatial.lanes import LANES, accumulate, load, splat, store
+from foretest.spatial.lanes import LANES, accumulate, load
 from foretest.spatial.residuals import NicheFactors
 from foretest.spatial.scales import Scale
 
-_WINDOW_SPOTS = 32
-"""Tuned on simulated niches. The kernels find larger ones."""
-_RISE = 1.2
+_WINDOW_SPOTS = 24
+"""Tuned on simulated niches of 6 to 100 spots. The kernels find larger ones."""
+_RISE = 1.5
 """b is this over the Poisson standard deviation, which suits a rise of as many standard deviations. Tuned."""
 _MAX_RATE = 8.0
 """Limit on b, which suits a ninefold rise in a sparse gene."""
@@ -41,45 +41,49 @@ class NicheTest:
             kept = np.flatnonzero((windows & 1) == 0)
             windows, members = windows[kept] >> 1, members[kept]
         self._windows = sparse.csr_array((np.ones(len(windows), bool), (windows, members)))
-        self._factors = np.ones(len(own), np.float32) if bins_are_units else scale.bins.sizes.astype(np.float32)
-        self._unit_spots = len(scale.bins.of_spot) / self._factors.sum(dtype=float)
+        in_bin = np.ones(len(own)) if bins_are_units else scale.bins.sizes
+        self._factors = (self._windows @ in_bin).astype(np.float32)
+        self._unit_spots = len(scale.bins.of_spot) / in_bin.sum()
 
-    @property
-    def n_bins(self) -> int:
-        """The rows that a block needs for its products."""
-        return len(self._bins)
-
-    def request(self, mean: np.ndarray, unit: np.ndarray | float, products: np.ndarray) -> NicheFactors:
+    def request(self, mean: np.ndarray, unit: np.ndarray | float, buffer: np.ndarray) -> NicheFactors:
         """Return what the residuals' kernels fill, for blocks x lanes of the genes' mean at a spot.
 
         `unit` is what one count adds to the values that those kernels sum.
         """
         rate = np.minimum(_RISE / np.sqrt(mean * self._unit_spots), _MAX_RATE) / unit
+        products = buffer[: len(mean) * len(self._bins)].reshape(len(mean), -1, LANES)
         return NicheFactors(rate.astype(np.float32), self._bins.of_spot, products, np.zeros(mean.shape))
 
-    def log_p(self, factors: NicheFactors) -> np.ndarray:
-        """Return, for each gene, the largest tail that a log-normal variable with mean 1 has at its e-value."""
-        # A gene that is tested on its share need not have the fitted mean at each depth.
-        excess = np.maximum(factors.mean_factor - 1, 0).astype(np.float32)
+    def evalues(self, factors: NicheFactors) -> np.ndarray:
+        """Return blocks x lanes."""
         windows = self._windows.indptr, self._windows.indices
-        evalues = _mean_product(factors.products, excess, self._factors, *windows).ravel()
-        # NaN is an overflow times an underflow within one window.
-        bounded = np.clip(np.nan_to_num(evalues, nan=1.0), 1, np.finfo(np.float32).max)
-        return np.asarray(special.log_ndtr(-np.sqrt(2 * np.log(bounded))))
+        return _mean_product(factors.products, factors.mean_factor, self._factors, *windows)
+
+
+def niche_log_p(evalues: np.ndarray) -> np.ndarray:
+    """Return the largest tail that a log-normal variable with mean 1 can have at each e-value."""
+    # NaN is an overflow times an underflow within one window.
+    bounded = np.clip(np.nan_to_num(evalues, nan=1.0), 1, np.finfo(np.float32).max)
+    return np.asarray(special.log_ndtr(-np.sqrt(2 * np.log(bounded))))
 
 
 @kernel
 def _mean_product(
-    stack: np.ndarray, excess: np.ndarray, factors: np.ndarray, starts: np.ndarray, members: np.ndarray
+    stack: np.ndarray, mean_factor: np.ndarray, factors: np.ndarray, starts: np.ndarray, members: np.ndarray
 ) -> np.ndarray:
     evalues = np.zeros((len(stack), LANES))
     windows = len(starts) - 1
+    excess = np.empty((1, LANES), np.float32)
     for b in range(len(stack)):
         products = stack[b]
-        for row in range(len(products)):
-            store(products, row, load(products, row) / (1 + factors[row] * load(excess, b)))
+        # A gene that is tested on its share need not have the fitted mean at each depth.
+        for lane in range(LANES):
+            excess[0, lane] = max(mean_factor[b, lane] - 1, 0)
         for window in range(windows):
-            product = splat(1 / windows)
+            # Nearly the mean factor to the power of the window's factors.
+            growth = 1 + (factors[window] / 4) * load(excess, 0)
+            growth *= growth
+            product = (1 / windows) / (growth * growth)
             for entry in range(np.uintp(starts[window]), np.uintp(starts[window + 1])):
                 product *= load(products, members[entry])
             accumulate(evalues, b, product)

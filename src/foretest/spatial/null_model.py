@@ -19,7 +19,7 @@ from scipy import sparse
 
 from foretest._kernel import kernel
 from foretest._threads import Threads
-from foretest.spatial.depth_share import ShareWeights, share_weights
+from foretest.spatial.depth_share import ShareWeights, share_weights, zone_moments
 from foretest.spatial.design import Design
 
 MIN_DETECTED = 5
@@ -45,6 +45,11 @@ class Rates:
     detected: np.ndarray
     is_constant: np.ndarray
 
+    @property
+    def is_testable(self) -> np.ndarray:
+        """Whether a gene is seen often enough, and varies."""
+        return np.asarray((self.detected >= MIN_DETECTED) & ~self.is_constant)
+
 
 class Curves(NamedTuple):
     """The fitted terms. Genes run along the last axis."""
@@ -53,11 +58,12 @@ class Curves(NamedTuple):
     """Knots x genes, in counts at a size factor of 1."""
     share: np.ndarray
     """The same without the terms in depth."""
-    variance_share: np.ndarray
-    """Levels x genes: where the sum of squared residuals lies."""
+    class_squares: np.ndarray
+    """Classes x genes: the sum of squared residuals, or a multiple of its expectation."""
     zone_information: np.ndarray
     """Zones x genes."""
-    weights: ShareWeights
+    moments: np.ndarray
+    """Those of `zone_moments`."""
 
 
 @dataclass(frozen=True)
@@ -67,21 +73,16 @@ class NullFit(Rates):
     curve: np.ndarray
     share: np.ndarray
     variance_share: np.ndarray
-    share_for_test: np.ndarray
-    share_for_size: np.ndarray
-    depth_variance: np.ndarray
-    restored_variance: np.ndarray
+    """Levels x genes: where the sum of squared residuals lies."""
+    mean_noise: np.ndarray
+    """The design's typical noise, averaged over that sum."""
+    share_weights: ShareWeights
     gain: np.ndarray
     """Brings the residuals to a variance near 1, and their squares within float32."""
     skew: np.ndarray
     """After the gain, a residual's variance is estimated by `r (r - skew)`."""
     neighbour_information: np.ndarray
     """After the gain: the mean product of two neighbours' information."""
-
-    @property
-    def is_testable(self) -> np.ndarray:
-        """Whether a gene is seen often enough, and varies."""
-        return np.asarray((self.detected >= MIN_DETECTED) & ~self.is_constant)
 
 
 def score_weights(rate: np.ndarray, dispersion: np.ndarray, design: Design) -> np.ndarray:
@@ -90,11 +91,11 @@ def score_weights(rate: np.ndarray, dispersion: np.ndarray, design: Design) -> n
     Beside numeric covariates, all genes weigh depth as the typical one does. They then share one orthogonal
     design, which spares each a factorisation of its own and costs a few per cent of the information.
     """
-    size_factor = design.class_size_factor[:, None]
+    size_factor = design.class_size_factor[:, None].astype(rate.dtype)
     if not design.basis.size:
-        return np.asarray(1 / (1 + size_factor * (dispersion * rate)[design.class_level]))
+        return np.asarray(1 / (1 + size_factor * design.by_class(dispersion * rate)))
     level_weight = 1 / (1 + design.level_means(size_factor) * dispersion * rate)
-    return np.asarray(design.class_noise[:, None] / size_factor * level_weight[design.class_level])
+    return np.asarray(design.class_noise[:, None] / size_factor * design.by_class(level_weight))
 
 
 def fit_null(
@@ -105,7 +106,7 @@ def fit_null(
     `fit_covariates(genes, rates, weights)` returns the `Curves` of a design with numeric covariates.
     """
 
-    def fit(genes: np.ndarray) -> NullFit:
+    def fit(genes: np.ndarray) -> dict[str, np.ndarray]:
         sums, squares = _class_sums(
             values.indptr, values.indices, values.data, genes, design.spot_class, len(design.class_level)
         )
@@ -115,11 +116,13 @@ def fit_null(
             curves = fit_covariates(genes, rates, weights)
         else:
             curves = _fit_curves(values, genes, sums, squares, rates, weights, design)
-        return _finish(rates, curves, weights, design)
+        return vars(rates) | _summaries(rates, curves, weights, design)
 
     parts = threads.map(fit, _chunks(values, len(design.class_level)))
-    names = [field.name for field in fields(NullFit)]
-    return NullFit(*(np.concatenate([getattr(part, name) for part in parts], axis=-1) for name in names))
+    joined = {name: np.concatenate([part[name] for part in parts], axis=-1) for name in parts[0]}
+    moments, information, chance = (joined.pop(name) for name in ("moments", "information", "chance"))
+    testable = np.flatnonzero(Rates(*(joined[field.name] for field in fields(Rates))).is_testable)
+    return NullFit(**joined, share_weights=share_weights(moments, information, chance, testable))
 
 
 def _chunks(values: sparse.csc_array, classes: int) -> list[np.ndarray]:
@@ -166,8 +169,8 @@ def _fit_curves(
     curve = share = level_share[design.knot_level]
     zone_exposure = design.zone_classes @ exposure
     zone_information = zone_exposure * rates.rate[design.zone_level]
-    chosen = ShareWeights(*np.zeros((4, len(genes))))
-    fitted = level_share[design.class_level]
+    moments = np.zeros((3, len(genes)))
+    fitted = design.by_class(level_share)
 
     if design.has_curves:
         diagonal, beside = (products @ class_exposure for products in design.knot_products)
@@ -178,22 +181,20 @@ def _fit_curves(
             values.indptr, values.indices, values.data, genes, design.spot_class, design.zone, weights
         )
         level_squares = design.level_classes @ (class_exposure * difference**2)
-        chosen = share_weights(
+        moments = zone_moments(
             zone_counts - zone_exposure * level_share[design.zone_level] - zone_difference,
             zone_difference,
             zone_information,
             (level_squares / np.maximum(rates.rate, 1e-30)).sum(0),
         )
-        fitted += (1 - chosen.for_test) * difference
+        fitted = fitted + difference
 
-    variance = np.ones((1, len(genes)))
-    if design.n_levels > 1:
-        mean = size_factor * fitted
-        variance = design.level_classes @ (weights**2 * (squares - mean * (2 * sums - spots * mean)))
-    return Curves(curve, share, variance, zone_information, chosen)
+    mean = size_factor * fitted
+    class_squares = weights**2 * (squares - mean * (2 * sums - spots * mean))
+    return Curves(curve, share, class_squares, zone_information, moments)
 
 
-def _finish(rates: Rates, curves: Curves, weights: np.ndarray, design: Design) -> NullFit:
+def _summaries(rates: Rates, curves: Curves, weights: np.ndarray, design: Design) -> dict[str, np.ndarray]:
     gain = (1 + rates.dispersion * rates.mean) / np.sqrt(np.maximum(rates.mean * rates.noise_ratio, 1e-60))
     information = np.maximum(curves.zone_information.sum(0), 1e-300)
     # One more count moves a residual by w. Values with less than Poisson noise have a smaller unit.
@@ -201,17 +202,23 @@ def _finish(rates: Rates, curves: Curves, weights: np.ndarray, design: Design) -
     step = (rates.rate * (design.level_classes @ (exposure * weights))).sum(0) / information
     skew = _SKEW_CORRECTION * gain * step * np.clip(rates.noise_ratio, 0, 1)
     by_spot = gain * curves.zone_information / design.zone_classes.sum(1)[:, None]
-    variance = np.maximum(curves.variance_share, 1e-30)
-    return NullFit(
-        *(getattr(rates, field.name) for field in fields(Rates)),
-        curves.curve.astype(np.float32),
-        curves.share.astype(np.float32),
-        (variance / variance.sum(0)).astype(np.float32),
-        *curves.weights,
-        gain,
-        skew.astype(np.float32),
-        (by_spot * (design.zone_contacts @ by_spot)).sum(0) / len(design.level),
-    )
+    spots = len(design.level)
+    contacts = (by_spot * (design.zone_contacts @ by_spot)).sum(0) / spots
+    variance = np.maximum(design.level_classes @ curves.class_squares, 1e-30)
+    # Beside numeric covariates the residuals' variance is not measured here, so no bend is put down to chance.
+    bends = 0 if design.basis.size else len(design.knot_level) - design.n_levels
+    return {
+        "curve": curves.curve.astype(np.float32),
+        "share": curves.share.astype(np.float32),
+        "variance_share": (variance / variance.sum(0)).astype(np.float32),
+        "mean_noise": (design.class_noise[:, None] * curves.class_squares).sum(0) / variance.sum(0),
+        "gain": gain,
+        "skew": skew.astype(np.float32),
+        "neighbour_information": np.maximum(contacts, (gain * information / spots) ** 2),
+        "moments": curves.moments,
+        "information": information,
+        "chance": bends * np.minimum(variance.sum(0) / information, 1),
+    }
 
 
 @kernel

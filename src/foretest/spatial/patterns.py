@@ -14,9 +14,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from foretest._kernel import kernel
 from foretest.spatial.autocorrelation import AutocorrelationTest
 from foretest.spatial.design import Design
-from foretest.spatial.lanes import LANES, new_block
+from foretest.spatial.lanes import LANES, accumulate, by_lane, load, new_block, store
 from foretest.spatial.products import weighted_sums
 from foretest.spatial.residuals import MAX_PRODUCTS, FeatureSums
 from foretest.spatial.scales import Scale
@@ -108,11 +109,9 @@ def find_patterns(
     `block` holds the components, and is overwritten.
     """
     noise = design.noise[:, None]
-    block *= noise
-    variances = np.einsum("ia,ia->a", block, block) / len(block)
-    block *= 1 / np.sqrt(variances + np.float32(1e-20))
+    variances = _as_residuals(block, design.noise)
     workspace = new_block(autocorrelation.workspace_rows)
-    spatial = autocorrelation.measure(autocorrelation.sums(block[None], new_block(1), workspace))
+    spatial = autocorrelation.measure(by_lane(autocorrelation.sums(block[None], new_block(1), workspace)))
     r2 = autocorrelation.r2(spatial)
     strength = np.where(autocorrelation.log_p(spatial).min(1) < _GATE, r2.max(1) * variances, 0)
     chosen = np.argsort(-strength)[: NESTED_SIZES[-1]]
@@ -129,9 +128,10 @@ def find_patterns(
     curves = design.curve @ design.remove(patterns)
     covariance = patterns.T.astype(float) @ (noise * patterns)
     mixing = np.linalg.inv(np.linalg.cholesky(covariance + 1e-6 * np.diag(np.diag(covariance)))).T
-    for place, columns in enumerate((patterns, weighted / noise, whole)):
-        block[:, place * k : (place + 1) * k] = columns @ mixing.astype(np.float32)
-    sums = FeatureSums(block, design.spot_class, len(design.class_level))
+    each = np.zeros((3 * k, LANES), np.float32)
+    each[:, : 3 * k] = np.kron(np.eye(3), mixing)
+    np.matmul(np.column_stack([patterns, weighted / noise, whole]), each, out=block)
+    sums = FeatureSums(block, design.spot_class, len(design.class_level), k)
     level_moments = design.level_means((sums.by_class[:, 1 : 1 + k, : 2 * k].T / design.class_spots).T.reshape(-1, 2 * k * k))
     level_moments = level_moments.reshape(-1, k, 2 * k)
 
@@ -148,6 +148,22 @@ def find_patterns(
     curves = curves @ mixing
     depth_covariance = curves.T @ ((design.class_spots * design.class_noise)[:, None] * curves) / len(block)
     return PatternTest(k, block, sums, to_shift, float(reciprocity), level_moments, depth_covariance)
+
+
+@kernel
+def _as_residuals(block: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Multiply fold changes by the noise and standardise them. Return the variances that they had."""
+    squares = np.zeros((1, LANES))
+    for spot in range(len(block)):
+        value = noise[spot] * load(block, spot)
+        accumulate(squares, 0, value * value)
+    variances, scale = np.empty(LANES), np.empty((1, LANES), np.float32)
+    for lane in range(LANES):
+        variances[lane] = squares[0, lane] / len(block)
+        scale[0, lane] = 1 / np.sqrt(variances[lane] + 1e-20)
+    for spot in range(len(block)):
+        store(block, spot, noise[spot] * load(scale, 0) * load(block, spot))
+    return variances
 
 
 def _cholesky(covariance: np.ndarray, floor: np.ndarray) -> np.ndarray:

@@ -13,6 +13,13 @@ from foretest.spatial.scan import TESTS, Evidence
 from foretest.stats.combination import adaptive_combination, cauchy_combination, fisher_combination
 from foretest.stats.tails import skewed_log_tail
 
+_MEAN_ERROR = 0.02
+"""A slide's null mean is approximate, and its error does not average out over slides. In standard deviations,
+up to 0.02 was measured on shuffled real sections."""
+_SINGLE_SLIDE_WEIGHT = 0.25
+"""Beside 1 for each sum, until other genes show which test finds most. A pattern that only one slide has must
+be strong to stand out among many, and then a small weight costs it little."""
+
 
 def pooled_log_p(slides: list[Evidence], log_p: np.ndarray) -> np.ndarray:
     """Test that a gene is spatial on no slide, given genes x slides of the slides' own results."""
@@ -21,12 +28,13 @@ def pooled_log_p(slides: list[Evidence], log_p: np.ndarray) -> np.ndarray:
     if not len(genes):
         return np.asarray(combined)
     patterns = np.column_stack([slide.log_p_by_test[genes, TESTS.index("shared pattern")] for slide in slides])
-    tests = np.column_stack(
-        [_summed_kernels(slides, genes), fisher_combination(patterns), cauchy_combination(log_p[genes])]
-    )
+    cautious = np.column_stack([fisher_combination(patterns), cauchy_combination(log_p[genes])])
+    # These two pile up near 1 under the null, where Cauchy's rule would let them cancel the kernels' evidence.
+    tests = np.column_stack([_summed_kernels(slides, genes), np.minimum(cautious, np.log(0.5))])
     # The halves that lend each other weights alternate in information, whatever the order of the genes.
     rank = np.argsort(np.argsort(sum(np.nansum(slide.variance[genes], 1) for slide in slides)))
-    combined[genes] = adaptive_combination(tests[:, ~np.isnan(tests).all(0)], rank % 2 == 0)
+    prior = np.append(np.ones(tests.shape[1] - 1), _SINGLE_SLIDE_WEIGHT)
+    combined[genes] = adaptive_combination(tests, rank % 2 == 0, prior)
     return np.asarray(combined)
 
 
@@ -35,12 +43,15 @@ def _summed_kernels(slides: list[Evidence], genes: np.ndarray) -> np.ndarray:
     finest = min(slide.first_width for slide in slides)
     offsets = [round(np.log2(slide.first_width / finest)) for slide in slides]
     widths = max(offset + slide.df.shape[1] for offset, slide in zip(offsets, slides, strict=True))
-    statistic, variance, kurtosis = np.zeros((3, len(genes), widths))
+    statistic, variance, floor, deviation, kurtosis = np.zeros((5, len(genes), widths))
     for offset, slide in zip(offsets, slides, strict=True):
         first = (~np.isnan(slide.statistic[genes])).argmax(1)[:, None]
         place = genes[:, None], np.clip(np.arange(widths) - offset, first, slide.df.shape[1] - 1)
         statistic += np.nan_to_num(slide.statistic[place])
         variance += np.nan_to_num(slide.variance[place])
+        floor += np.nan_to_num(slide.variance_floor[place])
+        deviation += np.sqrt(np.nan_to_num(slide.variance[place]))
         # A scaled chi-square's fourth cumulant is 12 variance^2 / df.
         kurtosis += np.nan_to_num(slide.variance[place] ** 2 / slide.df[place])
-    return skewed_log_tail(statistic / np.sqrt(variance), variance**2 / kurtosis)
+    error = np.sqrt(np.maximum(variance, floor) + (_MEAN_ERROR * deviation) ** 2)
+    return skewed_log_tail(statistic / error, variance**2 / kurtosis)

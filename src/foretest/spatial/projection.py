@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from foretest._threads import Threads
 from foretest.spatial.design import Design
-from foretest.spatial.kernel_moments import KernelMoments
+from foretest.spatial.kernel_moments import KernelMoments, centring_bias
 from foretest.spatial.scales import Scale, sums_at_each_scale
 from foretest.stats.groups import indicators
 
@@ -47,7 +46,7 @@ class Projection:
 
 
 def projection(
-    scales: list[Scale], kernels: list[KernelMoments], noise: list[np.ndarray], design: Design, threads: Threads
+    scales: list[Scale], kernels: list[KernelMoments], noise: list[np.ndarray], design: Design
 ) -> Projection:
     """Work out the traces. `noise` holds each scale's sums, within bins, of the noise and of its square."""
     spots, levels = len(design.level), design.n_levels
@@ -69,19 +68,19 @@ def projection(
     terms = _Terms(design, scales[needed[0] :])
     is_constant = np.diff(design.knot_level, prepend=-1) > 0
     level_noise = np.bincount(design.class_level, design.class_spots * design.class_noise)
-    residual_df = spots - design.n_terms
-    # A level's squared residuals add up to less than its noise, by the degrees of freedom that it spent.
-    level_spots = np.bincount(design.class_level, design.class_spots)
-    level_squares = level_noise * np.maximum(1 - np.bincount(design.knot_level) / level_spots, 0.05)
+    mean_noise = design.level_means(design.class_noise[:, None])[:, 0]
+    # Squared residuals add up to less than the noise, by what the fit takes.
+    level_squares = np.maximum(level_noise - np.bincount(design.knot_level, terms.taken[: len(is_constant)]), 0.05 * level_noise)
+    residual_df = max(spots - terms.taken[:-1].sum(), 0.05 * spots)
 
-    def fill(step: int) -> None:
+    for step in range(needed[0], len(scales)):
         scale, shared = scales[step], kernels[step]
         diagonal, gram_squares, image_squares, offsets = terms.traces(
             scale, step - needed[0], noise[step][:, 0], shared.offset
         )
         of_knots = diagonal[: len(is_constant)]
         mean_offset = offsets[: len(is_constant)][is_constant] / np.sqrt(level_noise)
-        centring = (1 - 2 * spots * mean_offset) / (spots - 1)
+        centring = centring_bias(mean_offset, mean_noise, mean_noise @ level_noise / spots, spots)
         level_bias[step] = -np.bincount(design.knot_level, of_knots) / level_squares - centring
         curve_bias[step] = -np.bincount(design.knot_level, np.where(is_constant, 0, of_knots)) / level_squares
         depth_map_bias[step] = -diagonal[-1] / residual_df
@@ -92,8 +91,6 @@ def projection(
         # The test subtracts the diagonal's share of the statistic, and with it that variance.
         variance = spots * shared.square_mass - 2 * image_squares + gram_squares - trace**2 / residual_df
         variance_ratio[step] = max(2 * variance / residual_df**2 / shared.relative_variance, 0.01)
-
-    threads.map(fill, range(needed[0], len(scales)))
     return result
 
 
@@ -123,6 +120,7 @@ class _Terms:
         across = curves.T @ (class_noise**2 * (design.class_members @ dense))
         own = [[curves.T @ curves.multiply(spots * class_noise**2), across], [across.T, dense.T @ (noise**2 * dense)]]
         self._own = sparse.csc_array(sparse.bmat([[sparse.csc_array(part) for part in row] for row in own]))
+        self.taken = self._own.diagonal()
         self._own_squares = (curves.power(2).T @ (spots * class_noise**3)).sum()
         self._own_squares += (noise**3 * dense[:, :-1] ** 2).sum()
 

@@ -11,12 +11,14 @@ import numpy as np
 from scipy import sparse
 
 from foretest._kernel import kernel
-from foretest.spatial.lanes import LANES, accumulate, at_least, fill, load, new_block, splat, store
+from foretest.spatial.lanes import LANES, accumulate, at_least, by_lane, fill, load, new_block, splat, store
 
 MAX_PRODUCTS = 5
 """The features whose products with all others `feature_sums` takes. Its loop spells them out."""
 
 _TILE = 512
+_FEATURE_TILE = 4096
+_ENTRIES_PER_VISIT = 100
 
 
 class Tables(NamedTuple):
@@ -33,6 +35,10 @@ class Tables(NamedTuple):
     spot_class: np.ndarray
     spot_mean: np.ndarray
     """Each spot's row of `mean`."""
+
+    def blocks(self, part: slice) -> Tables:
+        """Return some of the blocks."""
+        return Tables(self.genes[part], self.weight[part], self.mean[part], self.skew[part], *self[4:])
 
 
 class NicheFactors(NamedTuple):
@@ -64,6 +70,7 @@ def bin_moments(
     tables: Tables,
     spot_bin: np.ndarray,
     bin_classes: sparse.csr_array,
+    class_spots: np.ndarray,
     stack: np.ndarray,
     niches: NicheFactors | None = None,
 ) -> np.ndarray:
@@ -72,26 +79,29 @@ def bin_moments(
     Returns blocks x 2 x lanes: the sums of `r_i r_j` and `v_i v_j` over the pairs of spots within bins.
     """
     columns = values.indptr, values.indices, values.data
-    members = bin_classes.indptr, bin_classes.indices, bin_classes.data, bin_classes.sum(0)
+    members = bin_classes.indptr, bin_classes.indices, bin_classes.data, class_spots
     return _bin_moments(*columns, tables, spot_bin, *members, stack, niches or no_niches())
 
 
 class FeatureSums:
     """Sums over the spots of r times a block of features, and of v times their products."""
 
-    def __init__(self, features: np.ndarray, spot_class: np.ndarray, classes: int) -> None:
-        self._features = features
+    def __init__(self, features: np.ndarray, spot_class: np.ndarray, classes: int, products: int) -> None:
+        """Only the products with the first `products` features are wanted."""
+        self._features, self._products = features, products
         self.by_class = _class_moments(features, spot_class, classes)
         """Classes x (1 + `MAX_PRODUCTS`) x features: the result for r = v = 1 within one class."""
 
     def __call__(self, values: sparse.csc_array, tables: Tables) -> np.ndarray:
         """Return genes x (1 + `MAX_PRODUCTS`) x features: `sum r f`, then `sum v f_a f` for each a."""
-        sums = _stored_sums(values.indptr, values.indices, values.data, tables, self._features)
-        at_zero = (-tables.weight * tables.mean).swapaxes(1, 2).reshape(len(sums), -1).astype(float)
+        stored = max(np.mean(values.indptr[tables.genes + 1] - values.indptr[tables.genes]), 1)
+        tile = int(max(_FEATURE_TILE, _ENTRIES_PER_VISIT * len(self._features) / stored))
+        sums = _stored_sums(values.indptr, values.indices, values.data, tables, self._features, tile)
+        at_zero = by_lane(-tables.weight * tables.mean).astype(float)
         variance = at_zero * (at_zero - tables.skew.reshape(-1, 1))
         sums[:, 0] += at_zero @ self.by_class[:, 0]
-        products = self.by_class[:, 1:].reshape(len(self.by_class), -1)
-        sums[:, 1:] += (variance @ products).reshape(len(sums), -1, LANES)
+        products = self.by_class[:, 1 : 1 + self._products].reshape(len(self.by_class), -1)
+        sums[:, 1 : 1 + self._products] += (variance @ products).reshape(len(sums), -1, LANES)
         return sums
 
 
@@ -224,28 +234,32 @@ def _class_moments(features: np.ndarray, spot_class: np.ndarray, classes: int) -
 
 @kernel
 def _stored_sums(
-    starts: np.ndarray, spots: np.ndarray, values: np.ndarray, tables: Tables, features: np.ndarray
+    starts: np.ndarray, spots: np.ndarray, values: np.ndarray, tables: Tables, features: np.ndarray, tile: int
 ) -> np.ndarray:
     genes, weights, means, skews, spot_class, _ = tables
     totals = np.zeros((genes.size, 1 + MAX_PRODUCTS, LANES))
-    for b in range(len(genes)):
-        weight, mean = weights[b], means[b]
-        for lane in range(LANES):
-            gene, skew, sums = genes[b, lane], skews[b, lane], totals[b * LANES + lane]
-            for first in range(starts[gene], starts[gene + 1], _TILE):
-                linear = sum0 = sum1 = sum2 = sum3 = sum4 = splat(0)
-                for entry in range(np.uintp(first), np.uintp(min(first + _TILE, starts[gene + 1]))):
-                    spot = np.uint32(spots[entry])
-                    c = np.uint32(spot_class[spot])
-                    w, count, expected = weight[c, lane], values[entry], mean[c, lane]
-                    term = (w * count) * load(features, spot)
-                    linear += term
-                    term *= w * (count - expected - expected) - skew
-                    sum0 += term * features[spot, 0]
-                    sum1 += term * features[spot, 1]
-                    sum2 += term * features[spot, 2]
-                    sum3 += term * features[spot, 3]
-                    sum4 += term * features[spot, 4]
-                for row, total in enumerate((linear, sum0, sum1, sum2, sum3, sum4)):
-                    accumulate(sums, row, total)
+    cursors = starts[genes.ravel()].astype(np.uintp)
+    # Tile by tile, so that the features stay in the cache.
+    for limit in range(tile, len(features) + tile, tile):
+        for place in range(genes.size):
+            b, lane = divmod(place, LANES)
+            weight, mean, skew = weights[b], means[b], skews[b, lane]
+            entry, end = cursors[place], np.uintp(starts[genes[b, lane] + 1])
+            linear = sum0 = sum1 = sum2 = sum3 = sum4 = splat(0)
+            while entry < end and spots[entry] < limit:
+                spot = np.uint32(spots[entry])
+                c, column = np.uint32(spot_class[spot]), np.uint32(lane)
+                w, count, expected = weight[c, column], values[entry], mean[c, column]
+                term = (w * count) * load(features, spot)
+                linear += term
+                term *= w * (count - expected - expected) - skew
+                sum0 += term * features[spot, 0]
+                sum1 += term * features[spot, 1]
+                sum2 += term * features[spot, 2]
+                sum3 += term * features[spot, 3]
+                sum4 += term * features[spot, 4]
+                entry += np.uintp(1)
+            cursors[place] = entry
+            for row, total in enumerate((linear, sum0, sum1, sum2, sum3, sum4)):
+                accumulate(totals[place], row, total)
     return totals

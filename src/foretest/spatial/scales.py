@@ -17,13 +17,15 @@ from foretest._threads import Threads
 from foretest.spatial.geometry import FINEST_WIDTH, Geometry, cell_keys, grid_cells
 from foretest.stats.groups import indicators
 
-REACH = 2.2
-"""Where a kernel is cut off, in widths."""
+REACH = 2.0
+"""Where a kernel is cut off, in widths. That keeps 98% of its squared weight."""
 
-_MOST_FINE_BINS = {1: 4000, 2: 2500, 3: 200}
-"""Bins are half a width across while there are at most about this many, and otherwise a whole width."""
+_MAX_FINE_BINS = {1: 4000, 2: 1000, 3: 200}
+"""For speed: bins are half a width across while there are at most about this many, and otherwise a whole
+width, which costs about 2% of the discoveries. The first bins also make the niche test's windows, and may be
+2.5 times as many."""
 
-_MOST_CROWDING = 8
+_MAX_CROWDING = 8
 """With more spots than this to a cell, the narrowest kernel has too many pairs, and is skipped."""
 
 
@@ -95,13 +97,14 @@ def build_scales(geometry: Geometry, threads: Threads) -> list[Scale]:
     cells = grid_cells(geometry.positions, FINEST_WIDTH)
     bins = Bins(0, cells, geometry.positions, np.ones(len(index)), index, index)
     in_cell = np.diff(np.flatnonzero(np.diff(cell_keys(cells), prepend=-1, append=-1)))
-    is_crowded = in_cell @ in_cell > _MOST_CROWDING * len(index)
+    is_crowded = in_cell @ in_cell > _MAX_CROWDING * len(index)
     pending = [] if is_crowded else [threads.pool.submit(_connect, FINEST_WIDTH, bins)]
     width = FINEST_WIDTH
     while 2 * width < geometry.extent / 2.8 or not pending:
         width *= 2
         expected = len(bins) if bins.side in (0, width / 2) else len(bins) / 2**geometry.dimensions
-        bins = _coarsen(bins, width / 2 if expected <= _MOST_FINE_BINS[geometry.dimensions] else width)
+        limit = _MAX_FINE_BINS[geometry.dimensions] * (2.5 if bins.are_spots else 1)
+        bins = _coarsen(bins, width / 2 if expected <= limit else width)
         pending.append(threads.pool.submit(_connect, width, bins))
     return [scale.result() for scale in pending]
 

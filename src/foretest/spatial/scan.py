@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from foretest._threads import Threads
-from foretest.spatial.autocorrelation import Autocorrelation, AutocorrelationTest, with_variance_floor
+from foretest.spatial.autocorrelation import Autocorrelation, AutocorrelationTest, variance_floor
 from foretest.spatial.components import PearsonCounts, expression_components, pearson_counts
 from foretest.spatial.effect_sizes import fit_correlation
 from foretest.spatial.held_out import HeldOutFit
@@ -33,10 +33,11 @@ _MIN_SPATIAL_GENES = 3
 _HALF_WEIGHT_EVIDENCE = 5.0
 """A gene counts half towards the patterns when its own -log p exceeds chance by this. Tuned on real sections,
 where 5 and 20 did equally well."""
-KEEP = np.log(0.1)
+_CONTRIBUTING_LOG_P = np.log(0.05)
+"""For speed: genes with less evidence of their own add nothing to the patterns."""
 _REFERENCE_GENES = 1000
 """For speed: the genes that set the floor of the variance, whatever `mask_var` chooses."""
-_BINS_PER_COUNT = 32
+_BINS_PER_COUNT = 16
 """For speed: a gene starts at the finest bins of which at least one in this many could hold a count."""
 _ALWAYS_AFFORDABLE = 20_000
 """Bins or spots: no gene starts coarser than this."""
@@ -51,6 +52,7 @@ class Evidence(NamedTuple):
     statistic: np.ndarray
     """A column for each scale, in counts squared, so that a slide weighs as much as it knows."""
     variance: np.ndarray
+    variance_floor: np.ndarray
     df: np.ndarray
     first_width: float
     """That of the first scale, in spot spacings."""
@@ -97,7 +99,7 @@ def scan_slide(
     if not is_tested.any():
         nothing = np.full(len(wanted), np.nan)
         by_width = np.full((len(wanted), len(slide.scales)), np.nan)
-        evidence = Evidence(by_width, by_width, by_width, slide.scales[0].width, nothing[:, None].repeat(3, 1))
+        evidence = Evidence(by_width, by_width, by_width, by_width, slide.scales[0].width, nothing[:, None].repeat(3, 1))
         return SlideResult(status, nothing, nothing, nothing, nothing, by_width, slide.widths, evidence)
 
     # From here on, rows are the scanned genes.
@@ -106,9 +108,13 @@ def scan_slide(
     autocorrelation = AutocorrelationTest(slide.scales, slide.design, threads)
     scanner = Scanner(slide, autocorrelation)
     own, niche_log_p = _own_tests(slide, genes, resolutions(), scanner, threads, advance)
-    own = with_variance_floor(own, fit.mean[genes], is_reference[genes])
+    observed_variance, floor = own.variance, variance_floor(own, fit.mean[genes], is_reference[genes])
+    own = own._replace(variance=np.maximum(observed_variance, floor))
     own_log_p = autocorrelation.log_p(own)
     own_combined = cauchy_combination(own_log_p)
+
+    error = np.sqrt(own.variance) / own.mass
+    correlation = threads.pool.submit(fit_correlation, own.moran, error, slide.widths, slide.geometry.dimensions)
 
     candidate_log_p = own_combined[np.searchsorted(genes, candidates)]
     groups = _groups_with_patterns(slide, candidates, candidate_log_p, is_tested, autocorrelation, rng, threads)
@@ -121,18 +127,17 @@ def scan_slide(
     rows = np.searchsorted(genes, tested)
     own, own_log_p = own.take(rows), own_log_p[rows]
     log_p = np.column_stack([own_log_p, pattern_log_p[tested], niche_log_p[rows]])
-    combined = adaptive_combination(log_p[:, ~np.isnan(log_p).all(0)], np.arange(len(tested)) % 2 == 0)
+    combined = adaptive_combination(log_p, np.arange(len(tested)) % 2 == 0)
     by_test = np.column_stack([own_combined[rows], cauchy_combination(pattern_log_p[tested]), niche_log_p[rows]])
 
-    error = np.sqrt(own.variance) / own.mass
-    length, spatial_share = fit_correlation(own.moran, error, slide.widths, slide.geometry.dimensions)
+    length, spatial_share = (values[rows] for values in correlation.result())
     estimates = autocorrelation.r2(own)
     is_notable = (np.nanmin(own_log_p, 1) < _NOTABLE_LOG_P) | (estimates.max(1) > _NOTABLE_R2)
     r2 = _held_out_r2(slide, tested, estimates, is_notable, scanner, threads)
     # Other genes' patterns predict a sparse gene better than its own neighbours do.
     r2, spatial_share = (np.maximum(share, pattern_share[tested]) for share in (r2, spatial_share))
     mean_square = own.sum_of_squares / len(slide.rows)
-    squared_cv = spatial_share * mean_square / fit.neighbour_information[tested] + fit.restored_variance[tested]
+    squared_cv = spatial_share * mean_square / fit.neighbour_information[tested] + fit.share_weights.restored_variance[tested]
     log_variance = np.log1p(np.maximum(squared_cv, 0)) if slide.is_counts else np.full(len(tested), np.nan)
 
     def by_gene(values: np.ndarray, dtype: type = float) -> np.ndarray:
@@ -143,7 +148,8 @@ def scan_slide(
     unit = fit.gain[tested, None] ** -2
     evidence = Evidence(
         by_gene(unit * own.statistic, np.float32),
-        by_gene(unit**2 * own.variance),
+        by_gene(unit**2 * observed_variance[rows]),
+        by_gene(unit**2 * floor[rows]),
         by_gene(autocorrelation.df(own), np.float32),
         slide.scales[0].width,
         by_gene(by_test),
@@ -217,7 +223,7 @@ def _own_tests(
     tasks = []
     for members, resolution in resolutions:
         rows = len(slide.rows) if resolution.bin_classes is None else resolution.bin_classes.shape[0]
-        tasks += [(part, resolution) for part in _parts(members, rows)]
+        tasks += [(part, resolution) for part in _parts(members, max(rows, len(slide.design.class_level)))]
     results = []
     for (part, _), result in zip(tasks, threads.pool.map(lambda task: scanner.scan(*task), tasks), strict=True):
         results.append((*result[0], result[1]))
@@ -249,7 +255,7 @@ def _groups_with_patterns(
         # Genes chosen for chance patterns would add up to one, so they are weighed only if some are real.
         if np.count_nonzero(qvalues(np.exp(log_p)) < 0.05) >= _MIN_SPATIAL_GENES:
             evidence = np.maximum(-log_p - 1, 0)
-            weights = np.sqrt(evidence / (evidence + _HALF_WEIGHT_EVIDENCE)) * (log_p < KEEP)
+            weights = np.sqrt(evidence / (evidence + _HALF_WEIGHT_EVIDENCE)) * (log_p < _CONTRIBUTING_LOG_P)
         return pearson_counts(slide.values, genes[weights > 0], weights[weights > 0], slide.design, slide.fit)
 
     even, odd = threads.map(source, (0, 1))
@@ -281,12 +287,12 @@ def _pattern_tests(
     def test(genes: np.ndarray, patterns: PatternTest) -> None:
         level_variance = sum_of_squares[genes] * fit.variance_share[:, genes]
         sums = scanner.pattern_sums(genes, patterns)
-        log_p[genes], excess = patterns.judge(sums, level_variance, fit.depth_variance[genes])
+        log_p[genes], excess = patterns.judge(sums, level_variance, fit.share_weights.depth_variance[genes])
         share[genes] = np.minimum(excess / spots, 1)
 
     tasks = []
     for genes, patterns in groups:
-        rows = spots if slide.covariates else 4 * max(fit.detected[genes].mean(), len(slide.design.class_level))
+        rows = spots if slide.covariates else max(fit.detected[genes].mean(), 8 * len(slide.design.class_level))
         tasks += [(part, patterns) for part in _parts(genes, rows)]
     threads.map(lambda task: test(*task), tasks)
     return log_p, share

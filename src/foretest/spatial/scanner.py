@@ -12,14 +12,14 @@ from scipy import sparse
 
 from foretest.spatial.autocorrelation import Autocorrelation, AutocorrelationTest
 from foretest.spatial.held_out import HeldOutFit
-from foretest.spatial.lanes import LANES, in_lanes, new_block
-from foretest.spatial.niches import NicheTest
+from foretest.spatial.lanes import LANES, by_lane, in_lanes, new_block
+from foretest.spatial.niches import NicheTest, niche_log_p
 from foretest.spatial.patterns import PatternTest
-from foretest.spatial.residuals import Tables, bin_moments, spot_residuals
+from foretest.spatial.residuals import NicheFactors, Tables, bin_moments, spot_residuals
 from foretest.spatial.scales import Bins
 from foretest.spatial.slide import Slide
 
-_STACK_ROWS = 2**15
+_STACK_ROWS = 2**14
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Scanner(threading.local):
 
     @cached_property
     def _moments(self) -> np.ndarray:
-        return new_block(max(_STACK_ROWS, len(self._slide.rows), 2 * self._most_bins))
+        return new_block(max(_STACK_ROWS, len(self._slide.rows), 2 * self._most_bins), zeroed=False)
 
     @cached_property
     def _workspace(self) -> np.ndarray:
         """It holds the niche test's products, and then the kernels' pyramid."""
-        return new_block(max(_STACK_ROWS, self._autocorrelation.workspace_rows, len(self._slide.rows)))
+        return new_block(max(_STACK_ROWS, self._autocorrelation.workspace_rows, self._most_bins))
 
     @property
     def _most_bins(self) -> int:
@@ -53,28 +53,26 @@ class Scanner(threading.local):
 
     def scan(self, genes: np.ndarray, resolution: Resolution) -> tuple[Autocorrelation, np.ndarray]:
         """Return the kernels' statistics, and the niche test's log p-values or NaN."""
-        slide, fit, niches = self._slide, self._slide.fit, resolution.niches
+        slide, niches, workspace = self._slide, resolution.niches, self._workspace
         bins = None if resolution.bin_classes is None else slide.scales[resolution.scale].bins
-        sums, niche_log_p = [], []
+        sums, evalues = [], []
         for tables, stack in self._stacks(genes, bins):
             request, within = None, None
             if niches:
-                products = _as_stack(self._workspace, len(stack), niches.n_bins)
                 # Bins pool weighted counts, and not the counts themselves.
                 unit = 1 if bins is None else tables.weight.mean(1)
-                request = niches.request(fit.mean[tables.genes], unit, products)
+                request = niches.request(slide.fit.mean[tables.genes], unit, workspace)
             if bins is None:
                 spot_residuals(slide.values, tables, stack, request)
             else:
-                within = bin_moments(slide.values, tables, bins.of_spot, resolution.bin_classes, stack, request)
-            niche_log_p.append(niches.log_p(request) if niches and request else np.full(tables.genes.size, np.nan))
-            sums.append(self._autocorrelation.sums(stack, tables.skew, self._workspace, resolution.scale, within))
-        found = self._autocorrelation.measure(
-            np.concatenate(sums)[: len(genes)],
-            fit.variance_share[:, genes].T,
-            np.where(fit.share_for_test[genes] > 0, fit.depth_variance[genes], np.nan),
-        )
-        return found, np.concatenate(niche_log_p)[: len(genes)]
+                within = self._pool(tables, bins, resolution.bin_classes, stack, request)
+            if niches and request:
+                evalues.append(niches.evalues(request))
+            sums.append(self._autocorrelation.sums(stack, tables.skew, workspace, resolution.scale, within))
+        found = self._autocorrelation.measure(by_lane(np.concatenate(sums))[: len(genes)], (slide.fit, genes))
+        if not evalues:
+            return found, np.full(len(genes), np.nan)
+        return found, niche_log_p(np.concatenate(evalues).ravel()[: len(genes)])
 
     def pattern_sums(self, genes: np.ndarray, patterns: PatternTest) -> np.ndarray:
         """Return what `PatternTest.judge` takes. Only numeric covariates need a pass over the zeros."""
@@ -95,7 +93,7 @@ class Scanner(threading.local):
                 spot_residuals(self._slide.values, tables, stack)
                 parts.append(fit.r2(fit.moments(stack)))
             else:
-                bin_moments(self._slide.values, tables, bins.of_spot, bin_classes, stack)
+                self._pool(tables, bins, bin_classes, stack)
                 parts.append(fit.r2(stack))
         return np.concatenate(parts).ravel()[: len(genes)]
 
@@ -104,12 +102,20 @@ class Scanner(threading.local):
     ) -> Iterator[tuple[Tables, np.ndarray]]:
         """Yield the null model of some blocks, and room for their moments in this thread's buffer."""
         rows, blocks = len(self._slide.rows) if bins is None else 2 * len(bins), in_lanes(genes)
-        room = min(len(self._moments), len(self._workspace)) // max(rows, len(self._slide.design.class_level))
-        step = max(room, 1)
-        for first in range(0, len(blocks), step):
-            lanes = blocks[first : first + step]
-            yield self._slide.tables(lanes, for_size=for_size), _as_stack(self._moments, len(lanes), rows)
+        step = max(_STACK_ROWS // rows, 1)
+        # With numeric covariates, the tables are as large as the stack.
+        whole = None if self._slide.covariates else self._slide.tables(blocks, for_size=for_size)
+        for part in (slice(first, first + step) for first in range(0, len(blocks), step)):
+            tables = whole.blocks(part) if whole else self._slide.tables(blocks[part], for_size=for_size)
+            yield tables, self._moments[: len(tables.genes) * rows].reshape(-1, rows, LANES)
 
-
-def _as_stack(buffer: np.ndarray, blocks: int, rows: int) -> np.ndarray:
-    return buffer[: blocks * rows].reshape(blocks, rows, LANES)
+    def _pool(
+        self,
+        tables: Tables,
+        bins: Bins,
+        bin_classes: sparse.csr_array,
+        stack: np.ndarray,
+        niches: NicheFactors | None = None,
+    ) -> np.ndarray:
+        class_spots = self._slide.design.class_spots
+        return bin_moments(self._slide.values, tables, bins.of_spot, bin_classes, class_spots, stack, niches)

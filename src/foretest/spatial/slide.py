@@ -80,10 +80,11 @@ class Slide:
         """Return the null model of blocks x lanes of genes: that of the test, or that of effect sizes."""
         design, fit, genes = self.design, self.fit, lanes.ravel()
         rate, classes = fit.rate[:, genes], design.spot_class
-        weight = as_stack(fit.gain[genes] * score_weights(rate, fit.dispersion[genes], design))
-        share_weight = (fit.share_for_size if for_size else fit.share_for_test)[genes]
+        single = (array.astype(np.float32) for array in (rate, fit.dispersion[genes]))
+        weight = as_stack(fit.gain[genes].astype(np.float32) * score_weights(*single, design))
+        share_weight = (fit.share_weights.for_size if for_size else fit.share_weights.for_test)[genes]
         knots = fit.curve[:, genes] + share_weight * (fit.share[:, genes] - fit.curve[:, genes])
-        mean = as_stack(design.class_size_factor[:, None] * (design.curve @ knots))
+        mean = as_stack(design.exposed_curve @ knots)
         skew = np.zeros(lanes.shape, np.float32) if for_size else fit.skew[lanes]
         if self.covariates is None:
             return Tables(lanes, weight, mean, skew, classes, classes)
@@ -93,7 +94,7 @@ class Slide:
     def residuals(self, genes: np.ndarray, *, for_size: bool = False) -> np.ndarray:
         """Return spots x genes, each with a variance near 1."""
         lanes = in_lanes(genes)
-        stack = new_stack(len(lanes), len(self.rows))
+        stack = new_stack(len(lanes), len(self.rows), zeroed=False)
         spot_residuals(self.values, self.tables(lanes, for_size=for_size), stack)
         return by_lane(stack)[: len(genes)].T
 

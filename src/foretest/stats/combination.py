@@ -38,12 +38,15 @@ def fisher_combination(log_p: np.ndarray) -> np.ndarray:
     return np.where(count == 0, np.nan, combined)
 
 
-def adaptive_combination(log_p: np.ndarray, halves: np.ndarray) -> np.ndarray:
+def adaptive_combination(log_p: np.ndarray, halves: np.ndarray, prior: np.ndarray | float = 1.0) -> np.ndarray:
     """Combine each row's tests, favouring those that find most in the other half of the rows.
 
-    `halves` is a boolean for each row. No row has a say in its own weights.
+    `halves` is a boolean for each row. No row has a say in its own weights. `prior` holds the weights
+    for as long as the other half shows nothing.
     """
-    combined = cauchy_combination(log_p)
+    is_made = ~np.isnan(log_p).all(0)
+    log_p = log_p[:, is_made]
+    combined = cauchy_combination(log_p, np.broadcast_to(prior, is_made.shape)[is_made])
     informative = [_has_signal(combined[half]) for half in (~halves, halves)]
     for half, learn in zip((halves, ~halves), informative, strict=True):
         if learn:
