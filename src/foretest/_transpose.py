@@ -30,7 +30,8 @@ def by_gene(
         ]
     parts = threads.ranges(len(rows))
     counts = np.array(
-        threads.map(lambda part: _count(matrix.indptr, matrix.indices, rows, matrix.shape[1], *part), parts)
+        # In storage order, which is quicker to read.
+        threads.map(lambda part: _count(matrix.indptr, matrix.indices, np.sort(rows[slice(*part)]), matrix.shape[1]), parts)
     )
     starts = np.r_[0, np.cumsum(counts.sum(0))]
     cursors = starts[:-1] + np.cumsum(counts, axis=0) - counts
@@ -60,11 +61,10 @@ def _renumber(columns: sparse.csc_array, place: np.ndarray, genes: np.ndarray) -
 
 @kernel
 def _count(
-    starts: np.ndarray, genes: np.ndarray, rows: np.ndarray, n_genes: int, first: int, last: int
+    starts: np.ndarray, genes: np.ndarray, rows: np.ndarray, n_genes: int
 ) -> np.ndarray:
     counts = np.zeros(n_genes, np.int64)
-    # In storage order, which is quicker to read.
-    for row in np.flatnonzero(np.bincount(rows[first:last])):
+    for row in rows:
         for entry in range(np.uintp(starts[row]), np.uintp(starts[row + 1])):
             counts[np.uint32(genes[entry])] += 1
     return counts

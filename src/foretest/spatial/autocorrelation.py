@@ -23,7 +23,7 @@ from foretest.spatial.kernel_moments import KernelMoments, centring_bias, fill_s
 from foretest.spatial.lanes import LANES
 from foretest.spatial.null_model import NullFit
 from foretest.spatial.pair_sums import Pyramid, pyramid_sums
-from foretest.spatial.products import weighted_sums
+from foretest.spatial.products import variance_sums
 from foretest.spatial.projection import projection
 from foretest.spatial.scales import Scale, sums_at_each_scale
 from foretest.stats.tails import skewed_log_tail
@@ -98,9 +98,8 @@ class AutocorrelationTest:
             sums[:, :first_step, 0] = np.nan
         pyramid_sums(moments, skews, first_step, self._pyramid, workspace, sums)
         if self._has_covariates:
-            each_scale = np.array([(scale, -1) for scale in range(len(self._scales))])
-            bias = weighted_sums(moments, 0 * skews, self._projection.result().spot_bias, 0, each_scale)
-            sums[:, -len(self._scales) :, -1] = bias
+            count = len(self._scales)
+            sums[:, -count:, -1] = variance_sums(moments, 0 * skews, self._projection.result().spot_bias, count)
         return sums
 
     def measure(self, sums: np.ndarray, fitted: tuple[NullFit, np.ndarray] | None = None) -> Autocorrelation:

@@ -28,6 +28,7 @@ from foretest.spatial.lanes import (
     accumulate,
     as_stack,
     at_least,
+    by_lane,
     in_lanes,
     load,
     new_stack,
@@ -35,6 +36,7 @@ from foretest.spatial.lanes import (
     store,
 )
 from foretest.spatial.null_model import Curves, Rates
+from foretest.spatial.products import residual_sums
 from foretest.spatial.residuals import Tables, spot_residuals
 from foretest.stats.groups import indicators
 from foretest.stats.splines import curve_basis
@@ -42,7 +44,9 @@ from foretest.stats.splines import curve_basis
 _HINGES = (-1.0, 0.0, 1.0, 2.0)
 """The b_j. They lean upwards because an exponential bends most there. The kernels spell out four."""
 _ROUNDS = 2
-"""Tuned: a third changed no error rate in simulations of up to 100,000 spots."""
+"""Tuned on simulated embeddings with up to 100,000 spots."""
+_STRAIGHT = 18.5
+"""Derived: a chi-square on 4 degrees of freedom exceeds this once in a thousand."""
 _RIDGE = 1e-4
 """Keeps a hinge that no spot reaches, or that all do, from being fitted to rounding error."""
 _MIN_SPREAD = 0.02
@@ -109,8 +113,10 @@ class CovariateModel:
         for level, spots in enumerate(np.split(members.indices, members.indptr[1:-1])):
             self._grams[level] = design.basis[spots].T.astype(float) @ weighted[spots]
 
-    def fit(self, genes: np.ndarray, rates: Rates, weights: np.ndarray) -> Curves:
-        """Fit some genes, given their classes x genes of weights."""
+    def fit(
+        self, genes: np.ndarray, rates: Rates, weights: np.ndarray, sums: np.ndarray, zone_sums: np.ndarray
+    ) -> Curves:
+        """Fit some genes, given classes x genes of weights and counts, and zones x genes of weighted counts."""
         design, lanes = self._design, in_lanes(np.arange(len(genes)))
         step = -(-_STACK_ROWS // len(design.level))
         base = self._base_rate(rates.rate, rates.mean)
@@ -118,7 +124,8 @@ class CovariateModel:
         parts = []
         for first in range(0, len(lanes), step):
             columns = lanes[first : first + step].ravel()
-            parts.append(self._fit(genes[columns], base[:, columns], weights[:, columns], stack))
+            tables = (table[:, columns] for table in (base, weights, weights * sums, zone_sums))
+            parts.append(self._fit(genes[columns], stack, *tables))
         *arrays, zone_information, moments = (
             np.concatenate(each, axis=-1)[..., : len(genes)] for each in zip(*parts, strict=True)
         )
@@ -143,7 +150,13 @@ class CovariateModel:
         return rate if self._is_counts else np.broadcast_to(mean, rate.shape)
 
     def _fit(
-        self, genes: np.ndarray, rate: np.ndarray, weights: np.ndarray, buffer: np.ndarray
+        self,
+        genes: np.ndarray,
+        buffer: np.ndarray,
+        rate: np.ndarray,
+        weights: np.ndarray,
+        weighted_sums: np.ndarray,
+        zone_sums_of_counts: np.ndarray,
     ) -> tuple[np.ndarray, ...]:
         design, stack = self._design, buffer[: len(genes) // LANES]
         base = design.class_size_factor[:, None] * rate[design.class_level]
@@ -172,8 +185,11 @@ class CovariateModel:
             of_curves = design.zone_classes @ (information / unit * (design.curve @ linear.knots))
             return np.asarray(of_curves + scale[design.zone_level] * (self._zone_basis @ linear.slopes))
 
-        *response, zone_residuals = self._split(_response_sums(stack, *self._spot_terms()))
-        linear, response_sums = regress(*response)
+        zone_residuals = zone_sums_of_counts - design.zone_classes @ information
+        linear, response_sums = regress(
+            (weighted_sums - design.class_spots[:, None] * information) / unit,
+            by_lane(residual_sums(stack, design.basis, design.basis.shape[1])).T,
+        )
         index, spots = linear, len(design.level)
         for _ in range(_ROUNDS):
             deviation = np.sqrt(np.maximum(index.dot(as_sums(index)), 0) / spots) + 1e-15
@@ -193,12 +209,15 @@ class CovariateModel:
                 rest = rest.plus(-factor, fit)
             # L less its part along the index. Its mean would only move the hinges.
             turn = rest.plus(-rest.dot(as_sums(used)) / spots, used)
-            level_means = design.level_means(design.curve @ turn.knots)
-            centre = (level_means * scale * np.bincount(design.level, design.noise)[:, None]).sum(0) / spots
-            index = index.plus(1, Linear(turn.knots - centre, turn.slopes))
+            centre = as_sums(turn).knots.sum(0) / spots
+            # Where the link is straight, the index does not matter.
+            is_bent = unit * np.einsum("jg,gj->g", link, left[..., -1]) > _STRAIGHT
+            if not is_bent.any():
+                break
+            index = index.plus(is_bent, Linear(turn.knots - centre, turn.slopes))
 
         depth = self._depth_part(linear, as_sums(linear), information / unit, gram)
-        zone_residuals = zone_residuals - zone_sums(rest)
+        zone_residuals = zone_residuals / unit - zone_sums(rest)
         for factor, hinge in zip(link, hinges, strict=True):
             zone_residuals -= factor * hinge[2]
         zone_information = design.zone_classes @ information
@@ -234,32 +253,6 @@ class CovariateModel:
 
 
 @kernel
-def _response_sums(
-    stack: np.ndarray, spot_class: np.ndarray, zone: np.ndarray, basis: np.ndarray, classes: int, zones: int
-) -> np.ndarray:
-    """Sum the residuals within each class, against each covariate, and within each zone."""
-    terms = basis.shape[1]
-    totals = np.zeros((len(stack), classes + terms + zones, LANES))
-    for b in range(len(stack)):
-        block, sums = stack[b], totals[b]
-        for first in range(0, len(block), _TILE):
-            start, stop = np.uintp(first), np.uintp(min(first + _TILE, len(block)))
-            for spot in range(start, stop):
-                accumulate(sums, spot_class[spot], load(block, spot))
-                accumulate(sums, classes + terms + zone[spot], load(block, spot))
-            for term in range(np.uintp(0), np.uintp(terms), np.uintp(2)):
-                second = min(term + np.uintp(1), np.uintp(terms - 1))
-                one = two = splat(0)
-                for spot in range(start, stop):
-                    one += basis[spot, term] * load(block, spot)
-                    two += basis[spot, second] * load(block, spot)
-                accumulate(sums, classes + np.intp(term), one)
-                if second > term:
-                    accumulate(sums, classes + np.intp(second), two)
-    return totals
-
-
-@kernel
 def _hinge_sums(
     stack: np.ndarray,
     spot_class: np.ndarray,
@@ -271,7 +264,8 @@ def _hinge_sums(
     index_curves: np.ndarray,
     index_slopes: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return `_response_sums` of each hinge times the information, as blocks x rows x hinges x lanes.
+    """Return blocks x rows x hinges x lanes: each hinge times the information, summed within each class,
+    against each covariate, and within each zone.
 
     Second comes blocks x hinges x (hinges + 1) x lanes: their products with each other and the residuals.
     """

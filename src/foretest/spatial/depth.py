@@ -44,12 +44,18 @@ def robust_size_factors(
     """
     limit = min(np.clip(len(totals) / _SPOTS_PER_REGION, *_MAX_REGIONS), len(totals) / 4)
     region = next((scale.bins for scale in scales if len(scale.bins) <= limit), scales[-1].bins).of_spot
-    genes = np.flatnonzero(is_gene & (np.diff(counts.indptr) > 0))
-    pooled = _pooled(counts, genes, region, threads)
-    # A sliver of a region could lose all of its counts with a few genes.
+    # A sliver of a region could lose all of its counts with a few genes, so it joins the largest.
     region_totals = np.bincount(region, totals)
     is_large = region_totals > 0.1 * region_totals.mean()
-    left_out = genes[_distorting_genes(pooled if is_large.all() else pooled.compress(is_large, axis=1))]
+    number = np.cumsum(is_large, dtype=np.int32) - 1
+    region = np.where(is_large, number, number[region_totals.argmax()])[region]
+    genes = np.flatnonzero(is_gene & (np.diff(counts.indptr) > 0))
+    pooled = np.empty((len(genes), is_large.sum()))
+    threads.map(
+        lambda part: _pool(counts.indptr, counts.indices, counts.data, genes[part], region, pooled[part]),
+        [slice(*bounds) for bounds in threads.ranges(len(genes))],
+    )
+    left_out = genes[_distorting_genes(pooled)]
     if not len(left_out):
         return totals, left_out
     rest = np.maximum(totals - spot_totals(counts, left_out, threads), 0)
@@ -112,18 +118,9 @@ def local_depth(depth: np.ndarray, levels: np.ndarray, scales: list[Scale], thre
     return max(threads.map(judge, range(len(scales))), key=lambda pair: pair[0])[1].predict(logs)
 
 
-def _pooled(counts: sparse.csc_array, genes: np.ndarray, group: np.ndarray, threads: Threads) -> np.ndarray:
-    groups = group.max() + 1
-    parts = threads.map(
-        lambda part: _pool(counts.indptr, counts.indices, counts.data, part, group, groups),
-        np.array_split(genes, threads.count),
-    )
-    return np.concatenate(parts)
-
-
 def _distorting_genes(pooled: np.ndarray) -> np.ndarray:
     """Return rows of genes x regions."""
-    gene_totals, depth = pooled.sum(1) + 1e-12, pooled.sum(0)
+    gene_totals, depth = pooled @ np.ones(pooled.shape[1]), np.ones(len(pooled)) @ pooled
     squares = np.square(pooled)
 
     def unevenness(depths: np.ndarray) -> np.ndarray:
@@ -230,9 +227,9 @@ def _pool(
     values: np.ndarray,
     genes: np.ndarray,
     group: np.ndarray,
-    groups: int,
-) -> np.ndarray:
-    pooled = np.empty((len(genes), groups))
+    pooled: np.ndarray,
+) -> None:
+    groups = pooled.shape[1]
     # Neighbours share their group, so four copies take turns and no addition waits for the last.
     sums = np.zeros((groups, 4))
     for row, gene in enumerate(genes):
@@ -242,4 +239,3 @@ def _pool(
             pooled[row, column] = sums[column, 0] + sums[column, 1] + sums[column, 2] + sums[column, 3]
             for copy in range(4):
                 sums[column, copy] = 0
-    return pooled

@@ -92,6 +92,10 @@ class Design:
         return sparse.csr_array(self.curve.multiply(self.class_size_factor[:, None]))
 
     @cached_property
+    def _to_knots(self) -> sparse.csr_array:
+        return sparse.csr_array(self.whitening @ self.whitening.T @ self.curve.T)
+
+    @cached_property
     def class_members(self) -> sparse.csc_array:
         """Classes x spots."""
         return indicators(self.spot_class)
@@ -137,7 +141,7 @@ class Design:
 
     def fit_curves(self, class_sums: np.ndarray) -> np.ndarray:
         """Return knots x columns, from each class's sum of the noise times a response."""
-        return np.asarray(self.whitening @ (self.whitening.T @ (self.curve.T @ class_sums)))
+        return np.asarray(self._to_knots @ class_sums)
 
     def remove(self, columns: np.ndarray) -> np.ndarray:
         """Take all terms out of spots x columns in place, and return the curves that were taken out."""

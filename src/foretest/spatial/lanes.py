@@ -150,6 +150,17 @@ def at_least(_typing: Any, value: Any, floor: Any) -> Any:
     return _lanes(_lanes, floor), generate
 
 
+@intrinsic
+def or_zero(_typing: Any, value: Any, is_kept: Any) -> Any:
+    """Return the lanes or zeros, without a branch. A product with 0 would keep a NaN."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        flag = context.cast(builder, arguments[1], is_kept, types.boolean)
+        return builder.select(flag, arguments[0], _VECTOR(None))
+
+    return _lanes(_lanes, is_kept), generate
+
+
 @kernel
 def fill(block: np.ndarray, number: float) -> None:
     """Set a whole block, many times faster than numba's `ndarray.fill`."""

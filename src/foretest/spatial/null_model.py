@@ -11,8 +11,9 @@ residuals orthogonal to each knot's weights. Only a gene's stored counts are rea
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -99,23 +100,25 @@ def score_weights(rate: np.ndarray, dispersion: np.ndarray, design: Design) -> n
 
 
 def fit_null(
-    values: sparse.csc_array, design: Design, threads: Threads, *, is_counts: bool, fit_covariates: Any = None
+    values: sparse.csc_array, design: Design, threads: Threads, *, is_counts: bool, fit_covariates: Callable[..., Curves] | None = None
 ) -> NullFit:
     """Fit all genes. Values that are not counts get no dispersion, and so equal weights.
 
-    `fit_covariates(genes, rates, weights)` returns the `Curves` of a design with numeric covariates.
+    A design with numeric covariates needs `CovariateModel.fit` as `fit_covariates`.
     """
 
     def fit(genes: np.ndarray) -> dict[str, np.ndarray]:
-        sums, squares = _class_sums(
-            values.indptr, values.indices, values.data, genes, design.spot_class, len(design.class_level)
-        )
+        columns = values.indptr, values.indices, values.data, genes
+        sums, squares = _class_sums(*columns, design.spot_class, len(design.class_level))
         rates = _rates(sums, squares, np.diff(values.indptr)[genes], design, is_counts)
         weights = score_weights(rates.rate, rates.dispersion, design)
+        zone_sums = np.zeros((len(design.zone_level), len(genes)))
+        if design.has_curves:
+            zone_sums = _zone_sums(*columns, design.spot_class, design.zone, len(zone_sums), weights).sum(2).T
         if fit_covariates:
-            curves = fit_covariates(genes, rates, weights)
+            curves = fit_covariates(genes, rates, weights, sums, zone_sums)
         else:
-            curves = _fit_curves(values, genes, sums, squares, rates, weights, design)
+            curves = _fit_curves(rates, weights, sums, squares, zone_sums, design)
         return vars(rates) | _summaries(rates, curves, weights, design)
 
     parts = threads.map(fit, _chunks(values, len(design.class_level)))
@@ -154,12 +157,11 @@ def _rates(
 
 
 def _fit_curves(
-    values: sparse.csc_array,
-    genes: np.ndarray,
-    sums: np.ndarray,
-    squares: np.ndarray,
     rates: Rates,
     weights: np.ndarray,
+    sums: np.ndarray,
+    squares: np.ndarray,
+    zone_sums: np.ndarray,
     design: Design,
 ) -> Curves:
     spots, size_factor = design.class_spots[:, None], design.class_size_factor[:, None]
@@ -169,7 +171,7 @@ def _fit_curves(
     curve = share = level_share[design.knot_level]
     zone_exposure = design.zone_classes @ exposure
     zone_information = zone_exposure * rates.rate[design.zone_level]
-    moments = np.zeros((3, len(genes)))
+    moments = np.zeros((3, sums.shape[1]))
     fitted = design.by_class(level_share)
 
     if design.has_curves:
@@ -177,12 +179,9 @@ def _fit_curves(
         curve = _solve_tridiagonal(diagonal, beside, design.curve.T @ weighted_sums)
         difference = design.curve @ curve - fitted
         zone_difference = design.zone_classes @ (exposure * difference)
-        zone_counts = _zone_sums(
-            values.indptr, values.indices, values.data, genes, design.spot_class, design.zone, weights
-        )
         level_squares = design.level_classes @ (class_exposure * difference**2)
         moments = zone_moments(
-            zone_counts - zone_exposure * level_share[design.zone_level] - zone_difference,
+            zone_sums - zone_exposure * level_share[design.zone_level] - zone_difference,
             zone_difference,
             zone_information,
             (level_squares / np.maximum(rates.rate, 1e-30)).sum(0),
@@ -253,17 +252,21 @@ def _zone_sums(
     genes: np.ndarray,
     spot_class: np.ndarray,
     zone: np.ndarray,
+    zones: int,
     weights: np.ndarray,
 ) -> np.ndarray:
-    """Return zones x genes of summed values, each times its class's weight."""
+    """Return genes x zones x 4, which add up to the sums of the values times their class's weight."""
     # Neighbours share their zone, so four copies take turns and no addition waits for the last.
-    totals = np.zeros((len(genes), zone.max() + 1, 4))
+    totals = np.zeros((len(genes), zones, 4))
+    weight = np.empty(len(weights))
     for column, gene in enumerate(genes):
-        weight, sums = weights[:, column].copy(), totals[column]
+        sums = totals[column]
+        for c in range(len(weight)):
+            weight[c] = weights[c, column]
         for entry in range(np.uintp(starts[gene]), np.uintp(starts[gene + 1])):
             spot = np.uint32(spots[entry])
             sums[np.uint32(zone[spot]), entry & np.uintp(3)] += values[entry] * weight[np.uint32(spot_class[spot])]
-    return (totals[:, :, 0] + totals[:, :, 1] + totals[:, :, 2] + totals[:, :, 3]).T
+    return totals
 
 
 @kernel

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foretest._kernel import kernel
-from foretest.spatial.lanes import accumulate, load, splat, store
+from foretest.spatial.lanes import accumulate, load, or_zero, splat, store
 
 _TILE = 512
 
@@ -125,8 +125,8 @@ def _pool(
             else:
                 value, square = load(moments, 2 * child), load(moments, 2 * child + 1)
             a = parent[child]
-            values_so_far = has_sibling[child] * load(pooled, 2 * a)
-            squares_so_far = has_sibling[child] * load(pooled, 2 * a + 1)
+            values_so_far = or_zero(load(pooled, 2 * a), has_sibling[child])
+            squares_so_far = or_zero(load(pooled, 2 * a + 1), has_sibling[child])
             store(pooled, 2 * a, values_so_far + value)
             store(pooled, 2 * a + 1, squares_so_far + square)
             products += values_so_far * value

@@ -18,7 +18,7 @@ from foretest._kernel import kernel
 from foretest.spatial.autocorrelation import AutocorrelationTest
 from foretest.spatial.design import Design
 from foretest.spatial.lanes import LANES, accumulate, by_lane, load, new_block, store
-from foretest.spatial.products import weighted_sums
+from foretest.spatial.products import residual_sums, variance_sums
 from foretest.spatial.residuals import MAX_PRODUCTS, FeatureSums
 from foretest.spatial.scales import Scale
 from foretest.stats.tails import chi2_log_tail
@@ -57,11 +57,10 @@ class PatternTest:
     def dense_sums(self, residuals: np.ndarray, skews: np.ndarray) -> np.ndarray:
         """Return what `sums` does, from a stack of residuals."""
         k = self.count
-        pairs = np.ascontiguousarray(np.argwhere(np.ones((k, 2 * k))))
-        found = weighted_sums(residuals, skews, self.features, 3 * k, pairs).swapaxes(1, 2)
-        sums = np.zeros((found.shape[0] * LANES, 1 + MAX_PRODUCTS, LANES))
-        sums[:, 0, : 3 * k] = found[..., : 3 * k].reshape(len(sums), -1)
-        sums[:, 1 : 1 + k, : 2 * k] = found[..., 3 * k :].reshape(len(sums), k, -1)
+        sums = np.zeros((len(residuals) * LANES, 1 + MAX_PRODUCTS, LANES))
+        sums[:, 0, : 3 * k] = by_lane(residual_sums(residuals, self.features, 3 * k))
+        for a in range(k):
+            sums[:, 1 + a, : 2 * k] = by_lane(variance_sums(residuals, skews, self.features, 2 * k, a))
         return sums
 
     def judge(
@@ -110,7 +109,7 @@ def find_patterns(
     """
     noise = design.noise[:, None]
     variances = _as_residuals(block, design.noise)
-    workspace = new_block(autocorrelation.workspace_rows)
+    workspace = new_block(autocorrelation.workspace_rows, zeroed=False)
     spatial = autocorrelation.measure(by_lane(autocorrelation.sums(block[None], new_block(1), workspace)))
     r2 = autocorrelation.r2(spatial)
     strength = np.where(autocorrelation.log_p(spatial).min(1) < _GATE, r2.max(1) * variances, 0)

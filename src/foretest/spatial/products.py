@@ -5,58 +5,48 @@ from __future__ import annotations
 import numpy as np
 
 from foretest._kernel import kernel
-from foretest.spatial.lanes import LANES, accumulate, load, splat
+from foretest.spatial.lanes import LANES, accumulate, load, splat, store
 
 _TILE = 128
 
 
-def weighted_sums(
-    stack: np.ndarray, skews: np.ndarray, features: np.ndarray, linear: int, pairs: np.ndarray
-) -> np.ndarray:
-    """Return blocks x sums x lanes, each a sum over the spots. `features` is float32 spots x features.
+def residual_sums(stack: np.ndarray, features: np.ndarray, count: int) -> np.ndarray:
+    """Return blocks x count x lanes: `sum r f` for the first columns of float32 spots x features."""
+    return _sums(stack, np.zeros((0, LANES), np.float32), features, count, -1)
 
-    First comes r times each of the first `linear` features. Then comes `r (r - skew)` times the
-    product of each of the `pairs` of features, where -1 stands for no second feature.
-    """
-    # Terms are summed four at a time.
-    first_square = (linear + 3) // 4 * 4
-    totals = np.zeros((len(stack), first_square + (len(pairs) + 3) // 4 * 4, LANES))
-    _weighted_sums(stack, skews, features, linear, pairs, first_square, totals)
-    return np.concatenate([totals[:, :linear], totals[:, first_square : first_square + len(pairs)]], axis=1)
+
+def variance_sums(
+    stack: np.ndarray, skews: np.ndarray, features: np.ndarray, count: int, times: int = -1
+) -> np.ndarray:
+    """Return the same for `r (r - skew)`, multiplied by the feature `times` if that is not -1."""
+    return _sums(stack, skews, features, count, times)
 
 
 @kernel
-def _weighted_sums(
-    stack: np.ndarray,
-    skews: np.ndarray,
-    features: np.ndarray,
-    linear: int,
-    pairs: np.ndarray,
-    first_square: int,
-    totals: np.ndarray,
-) -> None:
-    factors = np.zeros((totals.shape[1], _TILE), np.float32)
-    for first in range(0, stack.shape[1], _TILE):
-        start, size = np.uintp(first), np.uintp(min(_TILE, stack.shape[1] - first))
-        for term in range(linear):
+def _sums(stack: np.ndarray, skews: np.ndarray, features: np.ndarray, count: int, times: int) -> np.ndarray:
+    # Features are taken four at a time, and the last is repeated to fill up.
+    totals, values = np.zeros((len(stack), count + 3, LANES)), np.empty((_TILE, LANES), np.float32)
+    for b in range(len(stack)):
+        block, sums = stack[b], totals[b]
+        for first in range(0, len(block), _TILE):
+            start, size = np.uintp(first), np.uintp(min(_TILE, len(block) - first))
             for i in range(size):
-                factors[term, i] = features[start + i, term]
-        for term in range(len(pairs)):
-            left, right = pairs[term, 0], pairs[term, 1]
-            for i in range(size):
-                other = np.float32(1) if right < 0 else features[start + i, right]
-                factors[first_square + term, i] = features[start + i, left] * other
-        for b in range(len(stack)):
-            block, skew = stack[b], load(skews, b)
-            for term in range(0, len(factors), 4):
+                value = load(block, start + i)
+                if len(skews):
+                    value *= value - load(skews, b)
+                if times >= 0:
+                    value *= features[start + i, np.uintp(times)]
+                store(values, i, value)
+            for term in range(0, count, 4):
+                f0, f1 = np.uintp(term), np.uintp(min(term + 1, count - 1))
+                f2, f3 = np.uintp(min(term + 2, count - 1)), np.uintp(min(term + 3, count - 1))
                 sum0 = sum1 = sum2 = sum3 = splat(0)
                 for i in range(size):
-                    value = load(block, start + i)
-                    if term >= first_square:
-                        value *= value - skew
-                    sum0 += value * factors[np.uintp(term), i]
-                    sum1 += value * factors[np.uintp(term + 1), i]
-                    sum2 += value * factors[np.uintp(term + 2), i]
-                    sum3 += value * factors[np.uintp(term + 3), i]
+                    value = load(values, i)
+                    sum0 += value * features[start + i, f0]
+                    sum1 += value * features[start + i, f1]
+                    sum2 += value * features[start + i, f2]
+                    sum3 += value * features[start + i, f3]
                 for step, total in enumerate((sum0, sum1, sum2, sum3)):
-                    accumulate(totals[b], term + step, total)
+                    accumulate(sums, term + step, total)
+    return totals[:, :count]

@@ -21,7 +21,7 @@ from foretest.spatial.kernel_moments import KernelMoments, centring_bias
 from foretest.spatial.scales import Scale, sums_at_each_scale
 from foretest.stats.groups import indicators
 
-_NEGLIGIBLE = 0.02
+_NEGLIGIBLE = 0.05
 """For speed: a scale is skipped if its mean cannot move by more standard deviations. That errs on the side
 of caution."""
 _COLUMNS = 64
@@ -76,7 +76,7 @@ def projection(
     for step in range(needed[0], len(scales)):
         scale, shared = scales[step], kernels[step]
         diagonal, gram_squares, image_squares, offsets = terms.traces(
-            scale, step - needed[0], noise[step][:, 0], shared.offset
+            scale, step - needed[0], noise[step][:, 0].astype(np.float32), shared.offset
         )
         of_knots = diagonal[: len(is_constant)]
         mean_offset = offsets[: len(is_constant)][is_constant] / np.sqrt(level_noise)
@@ -102,20 +102,20 @@ class _Terms:
         size = design.noise @ depth_map[:, 0] ** 2
         design.remove(depth_map)
         depth_map /= np.sqrt(design.noise @ depth_map[:, 0] ** 2 + 1e-6 * size + 1e-30)
-        dense = np.column_stack([design.basis, depth_map])
+        dense = np.column_stack([design.basis, depth_map.astype(np.float32)])
         noise, class_noise = design.noise[:, None], design.class_noise[:, None]
         self._dense = [sums_at_each_scale(scales, noise**power * dense) for power in (1, 2)]
         counts = design.class_counts(scales[0].bins.of_spot)
+        curves = design.curve @ design.whitening
         self._curves = []
         for power in (1, 2):
-            sums = [counts @ sparse.csr_array(design.curve.multiply(class_noise**power))]
+            table = sparse.csr_array(curves.multiply(class_noise**power), dtype=np.float32)
+            sums = [counts @ (table.toarray() if curves.shape[1] <= _COLUMNS else table)]
             for scale in scales[1:]:
                 sums.append(indicators(scale.bins.of_finer) @ sums[-1])
             self._curves.append(sums)
-        self._whitening = design.whitening.tocsc()
 
         # What the kernel's missing diagonal takes away: F'N^2F and the diagonal of F'N^3F.
-        curves = design.curve @ design.whitening
         spots = design.class_spots[:, None]
         across = curves.T @ (class_noise**2 * (design.class_members @ dense))
         own = [[curves.T @ curves.multiply(spots * class_noise**2), across], [across.T, dense.T @ (noise**2 * dense)]]
@@ -143,9 +143,9 @@ class _Terms:
         return diagonal, gram_squares, image_squares, offset @ once
 
     def _joined(self, power: int, step: int) -> Any:
-        curves, dense = self._curves[power][step] @ self._whitening, self._dense[power][step]
-        if curves.shape[1] <= _COLUMNS:
-            return np.column_stack([curves.toarray(), dense])
+        curves, dense = self._curves[power][step], self._dense[power][step]
+        if not sparse.issparse(curves):
+            return np.column_stack([curves, dense])
         return sparse.csc_array(sparse.hstack([curves, sparse.csc_array(dense)]))
 
 

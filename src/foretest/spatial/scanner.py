@@ -45,7 +45,7 @@ class Scanner(threading.local):
     @cached_property
     def _workspace(self) -> np.ndarray:
         """It holds the niche test's products, and then the kernels' pyramid."""
-        return new_block(max(_STACK_ROWS, self._autocorrelation.workspace_rows, self._most_bins))
+        return new_block(max(_STACK_ROWS, self._autocorrelation.workspace_rows, self._most_bins), zeroed=False)
 
     @property
     def _most_bins(self) -> int:
