@@ -16,7 +16,7 @@ from scipy import sparse, special
 import foretest as ft
 
 NULL_GENES = 20_000
-rng = np.random.default_rng(int(sys.argv[1]) if len(sys.argv) > 1 else 0)
+rng = np.random.default_rng(int(sys.argv[1]) if __name__ == "__main__" and len(sys.argv) > 1 else 0)
 
 
 def field(xy, length, count=1):
@@ -25,9 +25,10 @@ def field(xy, length, count=1):
     return (surfaces - surfaces.mean(0)) / surfaces.std(0)
 
 
-def tissue(xy, genes=1000, rates=(0.03, 5), fold=1.0, dispersion=0.4, spatial=0, **obs):
+def tissue(xy, genes=1000, rates=(0.03, 5), fold=1.0, dispersion=0.4, spatial=0, depth=None, **obs):
     """Draw counts with uneven depth; the first `spatial` genes share three patterns."""
-    depth = np.exp(0.5 * field(xy, 0.15) + rng.normal(0, 0.3, (len(xy), 1)))
+    if depth is None:
+        depth = np.exp(0.5 * field(xy, 0.15) + rng.normal(0, 0.3, (len(xy), 1)))
     mean = depth * np.exp(rng.uniform(*np.log(rates), genes)) * fold
     mean[:, :spatial] *= np.exp(field(xy, 0.1, 3) @ rng.normal(0, 0.3, (3, spatial)))
     counts = rng.poisson(mean * rng.gamma(1 / dispersion, dispersion, mean.shape))
@@ -84,9 +85,9 @@ def two_factors():
     return tissue(xy, fold=fold, a=a, b=b), {"covariates": ["a", "b"]}
 
 
-def numeric_covariates(are_proportions):
-    xy = square()
-    values = field(xy, 0.1, 6) + rng.normal(0, 0.5, (2000, 6))
+def numeric_covariates(are_proportions, spots=2000):
+    xy = square(spots)
+    values = field(xy, 0.1, 6) + rng.normal(0, 0.5, (spots, 6))
     if are_proportions:
         values = special.softmax(1.5 * values, axis=1)
         adata = tissue(xy, fold=values @ rng.lognormal(0, 1.2, (6, 1000)))
@@ -94,6 +95,23 @@ def numeric_covariates(are_proportions):
         adata = tissue(xy, fold=np.exp(values @ rng.normal(0, 0.25, (6, 1000))))
     adata.obsm["values"] = values
     return adata, {"covariates": "values"}
+
+
+def cell_counts():
+    """Types differ in their RNA, so a gene's share is not linear in the numbers of cells."""
+    xy = square(5000)
+    cells = rng.poisson(2 * np.exp(0.7 * field(xy, 0.1, 5))) + (np.arange(5) == 0)
+    profiles = rng.lognormal(-3, 1.2, (5, 1000)) * rng.lognormal(0, 0.6, (5, 1))
+    adata = tissue(xy, fold=cells @ profiles, dispersion=0.1)
+    adata.obsm["cells"] = cells
+    return adata, {"covariates": "cells"}
+
+
+def own_curves(ambient):
+    xy = square()
+    depth = np.exp(0.5 * field(xy, 0.15) + rng.normal(0, 0.3, (2000, 1)))
+    fold = 1 + 0.2 * rng.lognormal(0, 0.7, 1000) / depth if ambient else depth ** rng.normal(0, 0.2, 1000)
+    return tissue(xy, fold=fold, depth=depth), {}
 
 
 def states_beside_patterns():
@@ -133,6 +151,7 @@ CASES = {
         {"size_factors": "depth"},
     ),
     "panel of 300, 30 spatial": lambda: (tissue(square(), 300, spatial=30), {}),
+    "panel of 300, 120 spatial, 50,000 cells": lambda: (tissue(square(50_000), 300, spatial=120), {}),
     "hexagonal lattice, high counts": lambda: (tissue(lattice(), rates=(10, 300), dispersion=0.02), {}),
     "clumps of any density": lambda: (tissue(clumps()), {}),
     "thin spiral": lambda: (tissue(spiral()), {}),
@@ -141,6 +160,8 @@ CASES = {
     "3D cube": lambda: (tissue(square(3000, 3)), {}),
     "3D, five sections": lambda: (tissue(sections()), {}),
     "50,000 cells, sparse": lambda: (tissue(square(50_000), rates=(0.001, 0.3)), {}),
+    "ambient RNA": lambda: own_curves(True),
+    "powers of depth": lambda: own_curves(False),
     "noisy corner": noisy_corner,
     "cell states beside patterns": states_beside_patterns,
     "sparse genes beside a small pattern": small_pattern,
@@ -149,6 +170,8 @@ CASES = {
     "two categorical covariates": two_factors,
     "proportions as covariates": lambda: numeric_covariates(True),
     "embedding as covariate": lambda: numeric_covariates(False),
+    "embedding, 20,000 cells": lambda: numeric_covariates(False, 20_000),
+    "cell counts as covariates": cell_counts,
     "100 slides of 100 spots": many_slides,
     "scaled values, 1,000 genes": lambda: scaled(1000),
     "scaled values, 100 genes": lambda: scaled(100),

@@ -11,6 +11,7 @@ exclude_patterns = ["_build"]
 html_theme = "furo"
 default_role = "literal"
 autodoc_typehints = "none"
+myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 napoleon_use_ivar = True
 napoleon_use_rtype = False

@@ -31,7 +31,10 @@ def by_gene(
     parts = threads.ranges(len(rows))
     counts = np.array(
         # In storage order, which is quicker to read.
-        threads.map(lambda part: _count(matrix.indptr, matrix.indices, np.sort(rows[slice(*part)]), matrix.shape[1]), parts)
+        threads.map(
+            lambda part: _count(matrix.indptr, matrix.indices, np.sort(rows[slice(*part)]), matrix.shape[1]),
+            parts,
+        )
     )
     starts = np.r_[0, np.cumsum(counts.sum(0))]
     cursors = starts[:-1] + np.cumsum(counts, axis=0) - counts
@@ -60,9 +63,7 @@ def _renumber(columns: sparse.csc_array, place: np.ndarray, genes: np.ndarray) -
 
 
 @kernel
-def _count(
-    starts: np.ndarray, genes: np.ndarray, rows: np.ndarray, n_genes: int
-) -> np.ndarray:
+def _count(starts: np.ndarray, genes: np.ndarray, rows: np.ndarray, n_genes: int) -> np.ndarray:
     counts = np.zeros(n_genes, np.int64)
     for row in rows:
         for entry in range(np.uintp(starts[row]), np.uintp(starts[row + 1])):

@@ -12,7 +12,7 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from foretest.stats.splines import curve_basis
+from foretest.stats.splines import curve_basis, embedding_terms
 
 MOST_NUMERIC_COVARIATES = 200
 MOST_LEVELS = 2000
@@ -133,8 +133,7 @@ def read_covariates(
         if key not in adata.obs:
             _require_width(key, int(np.prod(adata.obsm[key].shape[1:])))
             block = read_numbers("covariates", key, adata.obsm[key], rows).reshape(len(rows), -1)
-            # A spot's total bends with the distance from an embedding's centre, and so does every share.
-            columns += [block, np.square(block - block.mean(0)).sum(1, keepdims=True)][: 1 + with_curves]
+            columns.append(embedding_terms(block) if with_curves else block)
         elif _is_categorical(adata.obs[key].iloc[rows]):
             codes, labels = read_labels(adata, "covariates", key, rows)
             levels = pd.factorize(levels * len(labels) + codes, sort=True)[0]

@@ -40,10 +40,14 @@ def read_features(adata: AnnData, controls: np.ndarray | None = None) -> Feature
     if controls is not None:
         is_control |= controls
     if is_control.all():
-        raise ValueError("Every feature is a negative control. Check controls, and how the object was filtered.")
+        raise ValueError(
+            "Every feature is a negative control. Check controls, and how the object was filtered."
+        )
     # Without 10x's name for genes, the column may hold biotypes, which are all genes.
     is_gene = _matches(types, _GENE_TYPE)
-    is_gene = (is_gene | (types == "") if is_gene.any() else ~_matches(types, _OTHER_TYPE))[codes] & ~is_control
+    is_gene = (is_gene | (types == "") if is_gene.any() else ~_matches(types, _OTHER_TYPE))[
+        codes
+    ] & ~is_control
     is_deprecated = _matches(types, "deprecated")[codes]
     is_deprecated[is_control] |= _matches(names[is_control], "deprecated")
     # An object of antibodies alone has no other measure of depth.

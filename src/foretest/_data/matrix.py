@@ -101,9 +101,9 @@ def _require_no_wild_value(
     if largest > _WILD_RATIO * float(usual):
         entry = int(np.abs(part.data).argmax())
         raise ValueError(
-            f"{matrix_name(layer)} holds {part.data[entry]:.3g} for {_place(part, entry, rows, adata)}, where "
-            f"nine in ten values are at most {usual:.3g}. That is probably an error or a code for a missing "
-            "value. Correct it, or leave that observation out with mask_obs."
+            f"{matrix_name(layer)} holds {part.data[entry]:.3g} for {_place(part, entry, rows, adata)}, "
+            f"where nine in ten values are at most {usual:.3g}. That is probably an error or a code for a "
+            "missing value. Correct it, or leave that observation out with mask_obs."
         )
 
 

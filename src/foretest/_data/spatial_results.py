@@ -13,7 +13,7 @@ from foretest._data.features import Features
 from foretest._data.records import SPATIAL, method_of, new_record, stored
 from foretest._data.slides import Selection
 from foretest.spatial.effect_sizes import fold_change
-from foretest.spatial.scan import STATUSES, TESTS
+from foretest.spatial.results import STATUSES, TESTS
 from foretest.spatial.study import Study
 from foretest.stats.fdr import Correction, evidence
 
@@ -72,7 +72,9 @@ def write_results(
     if importance := study.importance:
         arrays["importance"] = np.column_stack(list(importance.values()))
     if selection.library_key is not None:
-        slides = [evidence(np.where(is_control, np.nan, slide.result.log_p), correction) for slide in study.slides]
+        slides = [
+            evidence(np.where(is_control, np.nan, slide.result.log_p), correction) for slide in study.slides
+        ]
         arrays |= {
             f"slide_{field}": np.column_stack([slide[field] for slide in slides]) for field in slides[0]
         }

@@ -15,7 +15,16 @@ from foretest.cli.outputs import check_kinds, check_targets, replacing, write
 
 _KEYS = {"spatial": "svg", "proteins": "predictability", "fab": "fab"}
 _PRINTED = {
-    "spatial": ["qval", "significant", "r2", "fold_change", "scale", "found_by", "exceeds_controls", "n_slides"],
+    "spatial": [
+        "qval",
+        "significant",
+        "r2",
+        "fold_change",
+        "scale",
+        "found_by",
+        "exceeds_controls",
+        "n_slides",
+    ],
     "proteins": ["protein", "group", "gene_set", "qval", "r2", "exceeds_controls", "top_genes"],
     "fab": ["line", "effect", "ci_low", "ci_high", "qval", "classical_qval", "change"],
 }

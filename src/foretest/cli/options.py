@@ -99,8 +99,7 @@ def parser() -> argparse.ArgumentParser:
         for flag, meaning in (_OWN[name] | _SHARED).items():
             command.add_argument(flag, metavar="NAME", help=meaning)
         for flag, meaning in (
-            {"--covariates": "obs columns or obsm entries to allow for"}
-            | _LISTS.get(name, {})
+            {"--covariates": "obs columns or obsm entries to allow for"} | _LISTS.get(name, {})
         ).items():
             command.add_argument(flag, nargs="+", metavar="NAME", help=meaning)
         command.add_argument("--alpha", type=float, help="the false discovery rate (0.05)")

@@ -38,7 +38,7 @@ def redraw_slide(
     columns = []
     for gene, planted in zip(genes, is_planted, strict=True):
         curve = slide.design.curve @ slide.fit.curve[:, gene]
-        # What depth explains of a real pattern is part of the fitted curve, and not the gene's response to it.
+        # The fitted curve also holds part of the gene's real pattern, which is not imitated.
         kept = 1 - slide.fit.share_weights.for_size[gene]
         rate = kept * np.maximum(curve, 0)[slide.design.spot_class[spots]] + (1 - kept) * slide.fit.mean[gene]
         mean = size_factor * rate

@@ -1,1 +1,1 @@
-"""The test for spatially variable genes, on arrays. `slide.scan_slide` runs it."""
+"""The test for spatially variable genes, on arrays. `study.scan_study` is the way in."""

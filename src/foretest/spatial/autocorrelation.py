@@ -54,9 +54,9 @@ class Autocorrelation(NamedTuple):
         """The mean correlation of a spot with the others, under the kernel's weights."""
         return np.asarray(self.statistic / self.mass)
 
-    def take(self, genes: np.ndarray) -> Autocorrelation:
-        """Return some rows."""
-        return Autocorrelation(*(field.take(genes, axis=0) for field in self))
+    def head(self, genes: int) -> Autocorrelation:
+        """Return the first rows."""
+        return Autocorrelation(*(field[:genes] for field in self))
 
 
 class AutocorrelationTest:
@@ -89,7 +89,7 @@ class AutocorrelationTest:
         first_scale: int = 0,
         within_bins: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Return blocks x steps x sums x lanes for a stack of residuals, or for the output of `bin_moments`."""
+        """Return blocks x steps x sums x lanes for a stack of residuals, or of `bin_moments`."""
         sums = np.zeros((len(moments), self._steps, 11, LANES))
         first_step = 0
         if within_bins is not None:
@@ -99,7 +99,9 @@ class AutocorrelationTest:
         pyramid_sums(moments, skews, first_step, self._pyramid, workspace, sums)
         if self._has_covariates:
             count = len(self._scales)
-            sums[:, -count:, -1] = variance_sums(moments, 0 * skews, self._projection.result().spot_bias, count)
+            sums[:, -count:, -1] = variance_sums(
+                moments, 0 * skews, self._projection.result().spot_bias, count
+            )
         return sums
 
     def measure(self, sums: np.ndarray, fitted: tuple[NullFit, np.ndarray] | None = None) -> Autocorrelation:
@@ -109,20 +111,25 @@ class AutocorrelationTest:
         """
         scales = slice(-len(self._scales), None)
         by_sum = sums[:, scales].transpose(2, 0, 1)
-        products, squares, _, _, total, shifted, twice_shifted, own, own_shifted, own_twice, spot_bias = by_sum
+        products, squares, _, _, total, shifted, twice_shifted, own, own_shifted, own_twice, spot_bias = (
+            by_sum
+        )
         joined = sums[..., 2:4].transpose(2, 0, 1)
         products_within, squares_within = (np.cumsum(joined, axis=2) - joined)[..., scales]
         total = np.maximum(total, 1e-30)
         offset = shifted / total
 
         terms = self._projection.result()
-        bias, depth_map, mean_noise = terms.level_bias @ self._typical_shares, 0.0, self._typical_noise
+        bias = terms.level_bias @ self._typical_shares
+        depth_map, mean_noise = np.zeros(1), np.array(self._typical_noise)
         if fitted:
             fit, genes = fitted
             shares, kept = fit.variance_share[:, genes].T, fit.share_weights.depth_variance[genes, None]
             # A gene that moved towards its share has lost the geography of depth, or regained all of it.
             bias = shares @ terms.level_bias.T - kept * (shares @ terms.curve_bias.T)
-            depth_map = np.where(fit.share_weights.for_test[genes, None] > 0, (1 - kept) * terms.depth_map_bias, 0)
+            depth_map = np.where(
+                fit.share_weights.for_test[genes, None] > 0, (1 - kept) * terms.depth_map_bias, 0
+            )
             mean_noise = fit.mean_noise[genes, None]
         bias = bias + spot_bias / total
         centring = centring_bias(offset, mean_noise, self._typical_noise, self._spots)
@@ -136,7 +143,9 @@ class AutocorrelationTest:
         variance = 4 * (between + np.abs(within) + 1e-6 * own_twice)
         # A gene that lies where the terms have no geography loses no variance to them, as it loses no mean.
         affected = np.clip(bias / np.minimum(terms.typical_bias, -1e-300), 0, 1) ** 2
-        ratio = 1 - np.maximum(1 - terms.variance_ratio, 0) * affected + np.maximum(terms.variance_ratio - 1, 0)
+        ratio = (
+            1 - np.maximum(1 - terms.variance_ratio, 0) * affected + np.maximum(terms.variance_ratio - 1, 0)
+        )
         even_variance = ratio * total**2 * self._shared("relative_variance")
         # Where spots are dense they have more neighbours, so the weight depends on where a gene varies.
         mass = total * np.maximum(self._spots * offset + (self._shared("mass") - 1) / 2, 0.1)

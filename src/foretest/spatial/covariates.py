@@ -3,11 +3,11 @@
 Cell type proportions act on a gene's mean, and embeddings on its logarithm. A fixed link would leave a
 spatial residual in one of them, so each gene's link is fitted:
 
-    mean = s x rate x (1 + L + sum_j a_j max(index - b_j, 0)),
+    mean = s x rate x (1 + L + sum_j a_j max(index - b_j, 0)^2),
 
 where L and the index are linear in the knots' weights and the covariates, and the b_j are fixed. The index
 starts as the linear fit, in standard deviations. Each round regresses on all terms, and then turns the index
-by whatever the hinges have left to L in other directions.
+by whatever the hinges have left to L in other directions, if that improves the fit.
 
 A pass over the spots only collects sums. The regression works on those, in an orthogonal design that all
 genes share: within a level, their weights differ by one factor.
@@ -15,7 +15,7 @@ genes share: within a level, their weights differ by one factor.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -39,45 +39,18 @@ from foretest.spatial.null_model import Curves, Rates
 from foretest.spatial.products import residual_sums
 from foretest.spatial.residuals import Tables, spot_residuals
 from foretest.stats.groups import indicators
-from foretest.stats.splines import curve_basis
 
-_HINGES = (-1.0, 0.0, 1.0, 2.0)
-"""The b_j. They lean upwards because an exponential bends most there. The kernels spell out four."""
-_ROUNDS = 2
-"""Tuned on simulated embeddings with up to 100,000 spots."""
+_HINGES = (-3.0, -0.5, 0.75, 2.0)
+"""The b_j. The first bends the whole link, and the others lean upwards, where an exponential bends most. The
+kernels spell out four."""
+_MAX_ROUNDS = 8
+"""Limit. The strongest genes of simulated embeddings on 20,000 spots need more than five."""
 _STRAIGHT = 18.5
 """Derived: a chi-square on 4 degrees of freedom exceeds this once in a thousand."""
 _RIDGE = 1e-4
 """Keeps a hinge that no spot reaches, or that all do, from being fitted to rounding error."""
-_MIN_SPREAD = 0.02
-"""For speed: a factor that varies by less than this share would only repeat terms."""
 _TILE = 128
 _STACK_ROWS = 2**16
-
-
-def with_mixtures(covariates: np.ndarray, mixtures: list[np.ndarray], depth: np.ndarray) -> np.ndarray:
-    """Add the terms for tables of spots x cell types, which hold amounts or proportions.
-
-    If type k has x_k cells with t_k counts each, a gene's share is linear in the types' shares of RNA,
-    `x_k / sum x t`. The table may hold those already, so both they and its own proportions are terms.
-    """
-    from scipy.optimize import nnls
-
-    columns = [covariates]
-    for table in mixtures:
-        amount = table.sum(1, keepdims=True) + 1e-9 * table.mean()
-        proportions = table / amount
-        variances, directions = np.linalg.eigh(table.T @ table)
-        root = np.sqrt(np.maximum(variances, 1e-12 * variances[-1]))
-        per_cell = nnls(root[:, None] * directions.T, directions.T @ (table.T @ depth) / root)[0]
-        # Depth has other causes too, so no type is believed to hold nothing.
-        richness = proportions @ np.maximum(per_cell, 0.1 * per_cell.mean()) + 1e-9 * per_cell.mean()
-        columns.append(proportions)
-        if richness.std() > _MIN_SPREAD * richness.mean():
-            columns.append(proportions / richness[:, None])
-        if amount.std() > _MIN_SPREAD * amount.mean():
-            columns.append(curve_basis(np.sqrt(amount[:, 0])))
-    return np.column_stack(columns)
 
 
 class Linear(NamedTuple):
@@ -95,54 +68,138 @@ class Linear(NamedTuple):
         return np.asarray((self.knots * other.knots).sum(0) + (self.slopes * other.slopes).sum(0))
 
 
+class _SharedSums:
+    """What the regressions of all genes know of the covariates, under the typical noise."""
+
+    def __init__(self, design: Design) -> None:
+        weighted, terms = design.noise[:, None] * design.basis, design.basis.shape[1]
+        self.zone_basis = indicators(design.zone) @ weighted.astype(float)
+        self.class_curves = design.curve @ design.basis_curves
+        self.level_grams = np.empty((design.n_levels, terms, terms), np.float32)
+        members = indicators(design.level).tocsr()
+        for level, spots in enumerate(np.split(members.indices, members.indptr[1:-1])):
+            self.level_grams[level] = design.basis[spots].T.astype(float) @ weighted[spots]
+
+
+class _Regression:
+    """Weighted least squares on the knots and the covariates, for some genes at once."""
+
+    def __init__(self, design: Design, shared: _SharedSums, information: np.ndarray) -> None:
+        """`information` is classes x genes, with a mean of 1 over the spots."""
+        self._design, self._shared, self.information = design, shared, information
+        # The information is the typical noise times this number for each level.
+        self._scale = design.level_means(information / design.class_noise[:, None]) + 1e-30
+        self._gram = np.tensordot(self._scale.T.astype(np.float32), shared.level_grams, 1)
+        self._gram = self._gram + 1e-9 * np.eye(design.basis.shape[1])
+        self._inverse = np.linalg.inv(self._gram)
+
+    def solve(self, class_sums: np.ndarray, basis_sums: np.ndarray) -> tuple[Linear, Linear]:
+        """Return the fit to a weighted response, and that response's sums against the terms."""
+        knots = self._design.fit_curves(class_sums) / self._scale[self._design.knot_level]
+        fitted = Linear(knots, np.einsum("gab,bg->ag", self._inverse, basis_sums))
+        return fitted, Linear(self._design.curve.T @ class_sums, basis_sums)
+
+    def sums(self, linear: Linear) -> Linear:
+        """Return the weighted sums of a predictor against the terms."""
+        design = self._design
+        by_class = design.class_spots[:, None] * self.information * (design.curve @ linear.knots)
+        return Linear(design.curve.T @ by_class, np.einsum("gab,bg->ag", self._gram, linear.slopes))
+
+    def square(self, linear: Linear) -> np.ndarray:
+        """Return a predictor's weighted sum of squares."""
+        return np.asarray(np.maximum(linear.dot(self.sums(linear)), 0))
+
+    def zone_sums(self, linear: Linear) -> np.ndarray:
+        """Return zones x genes of a predictor's weighted sums."""
+        design = self._design
+        of_curves = design.zone_classes @ (self.information * (design.curve @ linear.knots))
+        of_covariates = self._scale[design.zone_level] * (self._shared.zone_basis @ linear.slopes)
+        return np.asarray(of_curves + of_covariates)
+
+    def depth_part(self, linear: Linear) -> Linear:
+        """Return what a linear fit loses if each level keeps only a constant in place of its curve."""
+        design, curves, sums = self._design, self._shared.class_curves, self.sums(linear)
+        if not design.has_curves:
+            return linear.plus(-1, linear)
+        weights = design.class_spots[:, None] * self.information
+        gram = self._gram + np.array([curves.T @ (column[:, None] * curves) for column in weights.T])
+        moments = sums.slopes + design.basis_curves.T @ sums.knots
+        slopes = np.linalg.solve(gram, moments.T[..., None])[..., 0].T
+        constant = design.level_means(design.curve @ linear.knots)[design.knot_level]
+        return linear.plus(-1, Linear(constant + design.basis_curves @ slopes, slopes))
+
+
+class _Link(NamedTuple):
+    """One round's fit. Genes run along the last axis."""
+
+    direction: Linear
+    """The index, in standard deviations."""
+    hinges: np.ndarray
+    """The a_j."""
+    rest: Linear
+    """L."""
+    zone_sums: np.ndarray
+    """The weighted sums of the hinges' part."""
+    gain: np.ndarray
+    """The weighted sum of squares that the hinges add."""
+
+
+def _where(is_first: np.ndarray, first: Any, second: Any) -> Any:
+    """Choose gene by gene between two arrays, or two named tuples of them."""
+    if isinstance(first, tuple):
+        return type(first)(*(_where(is_first, *pair) for pair in zip(first, second, strict=True)))
+    return np.where(is_first, first, second)
+
+
 class CovariateModel:
     """The terms that `NullFit` lacks. `fit` must have seen a gene before `means` is asked for it."""
 
     def __init__(self, values: sparse.csc_array, design: Design, *, is_counts: bool) -> None:
         self._values, self._design, self._is_counts = values, design, is_counts
+        self._shared = _SharedSums(design)
         genes, terms = values.shape[1], design.basis.shape[1]
         self._index = Linear(np.zeros((len(design.knot_level), genes)), np.zeros((terms, genes)))
         self._slopes, self._depth_slopes = np.zeros((2, terms, genes))
-        self._link = np.zeros((len(_HINGES), genes))
-
-        weighted = design.noise[:, None] * design.basis
-        self._zone_basis = indicators(design.zone) @ weighted.astype(float)
-        self._class_curves = design.curve @ design.basis_curves
-        self._grams = np.empty((design.n_levels, terms, terms), np.float32)
-        members = indicators(design.level).tocsr()
-        for level, spots in enumerate(np.split(members.indices, members.indptr[1:-1])):
-            self._grams[level] = design.basis[spots].T.astype(float) @ weighted[spots]
+        self._hinges = np.zeros((len(_HINGES), genes))
 
     def fit(
         self, genes: np.ndarray, rates: Rates, weights: np.ndarray, sums: np.ndarray, zone_sums: np.ndarray
     ) -> Curves:
-        """Fit some genes, given classes x genes of weights and counts, and zones x genes of weighted counts."""
+        """Fit genes, given classes x genes of weights and counts, and zones x genes of weighted counts."""
         design, lanes = self._design, in_lanes(np.arange(len(genes)))
         step = -(-_STACK_ROWS // len(design.level))
-        base = self._base_rate(rates.rate, rates.mean)
         stack = new_stack(min(step, len(lanes)), len(design.level), zeroed=False)
+        tables = self._base_rate(rates.rate, rates.mean), weights, weights * sums, zone_sums
         parts = []
         for first in range(0, len(lanes), step):
             columns = lanes[first : first + step].ravel()
-            tables = (table[:, columns] for table in (base, weights, weights * sums, zone_sums))
-            parts.append(self._fit(genes[columns], stack, *tables))
-        *arrays, zone_information, moments = (
-            np.concatenate(each, axis=-1)[..., : len(genes)] for each in zip(*parts, strict=True)
+            parts.append(self._fit(genes[columns], stack, *(table[:, columns] for table in tables)))
+        return Curves(
+            *(np.concatenate(each, axis=-1)[..., : len(genes)] for each in zip(*parts, strict=True))
         )
-        exposure = (design.class_spots * design.class_size_factor)[:, None]
-        return Curves(*arrays, weights * exposure * base[design.class_level], zone_information, moments)
 
     def means(
-        self, genes: np.ndarray, rate: np.ndarray, mean: np.ndarray, share_weight: np.ndarray, curves: np.ndarray
+        self,
+        genes: np.ndarray,
+        rate: np.ndarray,
+        mean: np.ndarray,
+        share_weight: np.ndarray,
+        curves: np.ndarray,
     ) -> np.ndarray:
         """Return blocks x spots x lanes, given the stack of `curves` by class and the genes' rates."""
         design = self._design
-        base = design.class_size_factor[:, None] * self._base_rate(rate, mean)[design.class_level]
-        slopes = self._slopes[:, genes] - share_weight * self._depth_slopes[:, genes]
-        index = design.curve @ self._index.knots[:, genes], self._index.slopes[:, genes]
         means = new_stack(len(curves), len(design.level), zeroed=False)
-        coefficients = map(as_stack, (base, slopes, *index, self._link[:, genes]))
-        _means(design.spot_class, design.basis, curves, *coefficients, means)
+        _means(
+            design.spot_class,
+            design.basis,
+            curves,
+            as_stack(design.class_size_factor[:, None] * self._base_rate(rate, mean)[design.class_level]),
+            as_stack(self._slopes[:, genes] - share_weight * self._depth_slopes[:, genes]),
+            as_stack(design.curve @ self._index.knots[:, genes]),
+            as_stack(self._index.slopes[:, genes]),
+            as_stack(self._hinges[:, genes]),
+            means,
+        )
         return means
 
     def _base_rate(self, rate: np.ndarray, mean: np.ndarray) -> np.ndarray:
@@ -155,101 +212,95 @@ class CovariateModel:
         buffer: np.ndarray,
         rate: np.ndarray,
         weights: np.ndarray,
-        weighted_sums: np.ndarray,
-        zone_sums_of_counts: np.ndarray,
-    ) -> tuple[np.ndarray, ...]:
-        design, stack = self._design, buffer[: len(genes) // LANES]
+        class_counts: np.ndarray,
+        zone_counts: np.ndarray,
+    ) -> Curves:
+        """Fit whole blocks of genes. The counts are weighted."""
+        design, spots = self._design, len(self._design.level)
         base = design.class_size_factor[:, None] * rate[design.class_level]
         information = weights * base
-        # The information is the typical noise times one number for each level. Its mean is brought to 1.
-        unit = np.maximum(design.class_spots @ information / len(design.level), 1e-30)
-        scale = design.level_means(information / design.class_noise[:, None]) / unit + 1e-30
-        gram = np.tensordot(scale.T.astype(np.float32), self._grams, 1) + 1e-9 * np.eye(design.basis.shape[1])
-        inverse = np.linalg.inv(gram)
-        lanes = genes.reshape(-1, LANES)
-        no_skew = np.zeros(lanes.shape, np.float32)
-        classes = design.spot_class
+        unit = np.maximum(design.class_spots @ information / spots, 1e-30)
+        regression = _Regression(design, self._shared, information / unit)
+        lanes, classes = genes.reshape(-1, LANES), design.spot_class
+        no_skew, stack = np.zeros(lanes.shape, np.float32), buffer[: len(lanes)]
         tables = Tables(lanes, as_stack(weights / unit), as_stack(base), no_skew, classes, classes)
         spot_residuals(self._values, tables, stack)
-
-        def regress(class_sums: np.ndarray, basis_sums: np.ndarray) -> tuple[Linear, Linear]:
-            knots = design.fit_curves(class_sums) / scale[design.knot_level]
-            fitted = Linear(knots, np.einsum("gab,bg->ag", inverse, basis_sums))
-            return fitted, Linear(design.curve.T @ class_sums, basis_sums)
-
-        def as_sums(linear: Linear) -> Linear:
-            by_class = design.class_spots[:, None] * information / unit * (design.curve @ linear.knots)
-            return Linear(design.curve.T @ by_class, np.einsum("gab,bg->ag", gram, linear.slopes))
-
-        def zone_sums(linear: Linear) -> np.ndarray:
-            of_curves = design.zone_classes @ (information / unit * (design.curve @ linear.knots))
-            return np.asarray(of_curves + scale[design.zone_level] * (self._zone_basis @ linear.slopes))
-
-        zone_residuals = zone_sums_of_counts - design.zone_classes @ information
-        linear, response_sums = regress(
-            (weighted_sums - design.class_spots[:, None] * information) / unit,
+        class_information = design.class_spots[:, None] * information
+        linear, response = regression.solve(
+            (class_counts - class_information) / unit,
             by_lane(residual_sums(stack, design.basis, design.basis.shape[1])).T,
         )
-        index, spots = linear, len(design.level)
-        for _ in range(_ROUNDS):
-            deviation = np.sqrt(np.maximum(index.dot(as_sums(index)), 0) / spots) + 1e-15
-            used = Linear(index.knots / deviation, index.slopes / deviation)
-            coefficients = map(as_stack, (information / unit, design.curve @ used.knots, used.slopes))
-            sums, products = _hinge_sums(stack, *self._spot_terms(), *coefficients)
-            hinges = [self._split(np.ascontiguousarray(sums[:, :, j])) for j in range(len(_HINGES))]
-            fits, moments = zip(*(regress(*hinge[:2]) for hinge in hinges), strict=True)
-            # What is left of the hinges' products once the linear terms are taken out of them.
-            explained = [[fit.dot(other) for other in (*moments, response_sums)] for fit in fits]
-            left = np.moveaxis(products, -1, 1).reshape(-1, *products.shape[1:3])
-            left = left - np.moveaxis(explained, -1, 0)
-            link = np.linalg.solve(left[..., :-1] + _RIDGE * spots * np.eye(len(_HINGES)), left[..., -1:])
-            link = link[..., 0].T
-            rest = linear
-            for factor, fit in zip(link, fits, strict=True):
-                rest = rest.plus(-factor, fit)
+
+        link, step = self._fit_link(stack, regression, linear, linear, response), np.ones(len(genes))
+        size = np.sqrt(regression.square(linear) / spots) + 1e-15
+        for _ in range(_MAX_ROUNDS - 1):
             # L less its part along the index. Its mean would only move the hinges.
-            turn = rest.plus(-rest.dot(as_sums(used)) / spots, used)
-            centre = as_sums(turn).knots.sum(0) / spots
-            # Where the link is straight, the index does not matter.
-            is_bent = unit * np.einsum("jg,gj->g", link, left[..., -1]) > _STRAIGHT
-            if not is_bent.any():
+            turn = link.rest.plus(-link.rest.dot(regression.sums(link.direction)) / spots, link.direction)
+            turn = Linear(turn.knots - regression.sums(turn).knots.sum(0) / spots, turn.slopes)
+            # Times the unit, these are chi-squares. An error in the index matters only as the link bends.
+            bend = np.minimum(4 * link.gain / (spots * size**2), 1)
+            error = unit * step**2 * regression.square(turn) * bend
+            is_unsettled = (unit * link.gain > _STRAIGHT) & (error > 1)
+            if not is_unsettled.any():
                 break
-            index = index.plus(is_bent, Linear(turn.knots - centre, turn.slopes))
+            trial = self._fit_link(
+                stack, regression, link.direction.plus(step / size, turn), linear, response
+            )
+            # Where the link is steep, a whole step can overshoot.
+            is_better = is_unsettled & (trial.gain > link.gain)
+            link, step = _where(is_better, trial, link), np.where(is_better, step, step / 3)
 
-        depth = self._depth_part(linear, as_sums(linear), information / unit, gram)
-        zone_residuals = zone_residuals / unit - zone_sums(rest)
-        for factor, hinge in zip(link, hinges, strict=True):
-            zone_residuals -= factor * hinge[2]
+        depth = regression.depth_part(linear)
+        self._index.knots[:, genes], self._index.slopes[:, genes] = link.direction
+        self._slopes[:, genes], self._depth_slopes[:, genes] = link.rest.slopes, depth.slopes
+        self._hinges[:, genes] = link.hinges
         zone_information = design.zone_classes @ information
-        by_zone = zone_moments(
-            unit * zone_residuals, unit * zone_sums(depth), zone_information, unit * depth.dot(as_sums(depth))
+        zone_fit = zone_information + unit * (regression.zone_sums(link.rest) + link.zone_sums)
+        moments = zone_moments(
+            zone_counts - zone_fit,
+            unit * regression.zone_sums(depth),
+            zone_information,
+            unit * regression.square(depth),
         )
-        self._index.knots[:, genes], self._index.slopes[:, genes] = used
-        self._slopes[:, genes], self._depth_slopes[:, genes] = rest.slopes, depth.slopes
-        self._link[:, genes] = link
-        curve = rate[design.knot_level] * (1 + rest.knots)
-        return curve, curve - rate[design.knot_level] * depth.knots, zone_information, by_zone
+        curve = rate[design.knot_level] * (1 + link.rest.knots)
+        share = curve - rate[design.knot_level] * depth.knots
+        return Curves(curve, share, class_information, zone_information, moments)
 
-    def _depth_part(self, linear: Linear, sums: Linear, information: np.ndarray, gram: np.ndarray) -> Linear:
-        """Return what a linear fit loses if each level keeps only a constant in place of its curve."""
-        design, curves = self._design, self._class_curves
-        if not design.has_curves:
-            return linear.plus(-1, linear)
-        weights = design.class_spots[:, None] * information
-        whole_gram = gram + np.array([curves.T @ (column[:, None] * curves) for column in weights.T])
-        moments = sums.slopes + design.basis_curves.T @ sums.knots
-        slopes = np.linalg.solve(whole_gram, moments.T[..., None])[..., 0].T
-        constant = design.level_means(design.curve @ linear.knots)[design.knot_level]
-        return linear.plus(-1, Linear(constant + design.basis_curves @ slopes, slopes))
+    def _fit_link(
+        self, stack: np.ndarray, regression: _Regression, index: Linear, linear: Linear, response: Linear
+    ) -> _Link:
+        """Add hinges in `index` to the `linear` fit, by the theorem of Frisch, Waugh and Lovell."""
+        design, spots = self._design, len(self._design.level)
+        classes, terms = len(design.class_level), design.basis.shape[1]
+        deviation = np.sqrt(regression.square(index) / spots) + 1e-15
+        index = Linear(index.knots / deviation, index.slopes / deviation)
+        sums, products = _hinge_sums(
+            stack,
+            design.spot_class,
+            design.zone,
+            design.basis,
+            classes,
+            len(design.zone_level),
+            as_stack(regression.information),
+            as_stack(design.curve @ index.knots),
+            as_stack(index.slopes),
+        )
+        by_class, by_term, by_zone = np.split(by_lane(sums).T, [classes, classes + terms], axis=1)
+        fits, moments = zip(*map(regression.solve, by_class, by_term), strict=True)
+        explained = np.array([[fit.dot(other) for other in (*moments, response)] for fit in fits])
+        left = by_lane(products) - np.moveaxis(explained, -1, 0)
+        ridge = _RIDGE * spots * np.eye(len(_HINGES))
+        hinges = np.linalg.solve(left[..., :-1] + ridge, left[..., -1:])[..., 0].T
+        for factor, fit in zip(hinges, fits, strict=True):
+            linear = linear.plus(-factor, fit)
+        zone_sums = np.einsum("jg,jzg->zg", hinges, by_zone)
+        return _Link(index, hinges, linear, zone_sums, np.einsum("jg,gj->g", hinges, left[..., -1]))
 
-    def _spot_terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int]:
-        design = self._design
-        return design.spot_class, design.zone, design.basis, len(design.class_level), len(design.zone_level)
 
-    def _split(self, sums: np.ndarray) -> list[np.ndarray]:
-        """Cut blocks x rows x lanes into classes, covariates and zones, each by genes."""
-        classes, terms = len(self._design.class_level), self._design.basis.shape[1]
-        return np.split(sums.swapaxes(0, 1).reshape(sums.shape[1], -1), [classes, classes + terms])
+@kernel
+def _hinge(index: Any, j: int) -> Any:
+    excess = at_least(index - _HINGES[j], 0)
+    return excess * excess
 
 
 @kernel
@@ -264,10 +315,10 @@ def _hinge_sums(
     index_curves: np.ndarray,
     index_slopes: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return blocks x rows x hinges x lanes: each hinge times the information, summed within each class,
-    against each covariate, and within each zone.
+    """Sum each hinge times the information within each class, against each covariate, and within each zone.
 
-    Second comes blocks x hinges x (hinges + 1) x lanes: their products with each other and the residuals.
+    That is blocks x rows x hinges x lanes. Second comes blocks x hinges x (hinges + 1) x lanes: their
+    products with each other and the residuals.
     """
     terms = basis.shape[1]
     rows = classes + terms + zones
@@ -286,7 +337,7 @@ def _hinge_sums(
                 for term in range(np.uintp(terms)):
                     index += basis[spot, term] * load(slopes, term)
                 for j in range(4):
-                    hinge = at_least(index - _HINGES[j], 0)
+                    hinge = _hinge(index, j)
                     term_sum = hinge * load(information, c)
                     store(hinges, 4 * np.intp(i) + j, hinge)
                     store(weighted, 4 * np.intp(i) + j, term_sum)
@@ -315,9 +366,9 @@ def _hinge_sums(
                     accumulate(products[b], 5 * j + other, total)
             # float32 would lose the small terms of a longer sum.
             if first // _TILE % 64 == 63 or first + _TILE >= len(block):
-                for row in range(len(groups)):
-                    accumulate(sums, row, load(groups, row))
-                    store(groups, row, splat(0))
+                for group in range(len(groups)):
+                    accumulate(sums, group, load(groups, group))
+                    store(groups, group, splat(0))
     return totals.reshape(len(stack), rows, 4, LANES), products.reshape(len(stack), 4, 5, LANES)
 
 
@@ -343,5 +394,5 @@ def _means(
                 index += basis[spot, term] * load(index_slope, term)
                 fold += basis[spot, term] * load(slope, term)
             for j in range(4):
-                fold += load(link, j) * at_least(index - _HINGES[j], 0)
+                fold += load(link, j) * _hinge(index, j)
             store(mean, spot, load(curve, c) + load(base, c) * fold)

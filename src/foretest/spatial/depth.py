@@ -28,6 +28,9 @@ _LOG_P_REGIONAL = np.log(1e-4)
 _RANKINGS = 3
 _JUDGES = 2000
 """For speed: the most abundant genes, on which two measures of depth are compared."""
+_DETECTED_SDS = 0.6
+"""A normalised value counts as detected if it lies this far above its gene's lowest. A gene that is 0 or 1
+has its 1s at least 2 above."""
 _MAX_BINS_FOR_GEOGRAPHY = 50_000
 """For speed: on a larger slide, the geography of depth is read from coarser bins."""
 
@@ -77,20 +80,25 @@ def spot_totals(counts: sparse.csc_array, genes: np.ndarray, threads: Threads) -
 
 
 def depth_of_other_values(values: sparse.csc_array, is_gene: np.ndarray) -> np.ndarray:
-    """Return a positive number that rises with each spot's depth, for values shifted to start at 0.
+    """Return a positive number that rises with each spot's depth, for the output of `as_quasi_counts`.
 
     Normalising cannot undo that a deep spot detects more genes, and it makes each of them smaller there.
     Without zeros, only the sum is left.
     """
     spots = values.shape[0]
     detected, totals, relative = np.zeros((3, spots))
-    for part in row_blocks(values.T, np.flatnonzero(is_gene)):
-        lengths = np.diff(part.indptr)
-        detected += np.bincount(part.indices, minlength=spots)
+    genes = np.flatnonzero(is_gene & (np.diff(values.indptr) > 0))
+    for part in row_blocks(values.T, genes) if len(genes) else []:
         totals += np.bincount(part.indices, part.data, spots)
-        typical = np.repeat(part.sum(1) / np.maximum(lengths, 1), lengths)
-        relative += np.bincount(part.indices, part.data / typical, spots)
-    if detected.mean() > 0.9 * np.count_nonzero(np.diff(values.indptr)[is_gene]):
+        # A correction for batches moves the zeros apart, but they stay far below a single count.
+        deviation = np.sqrt(part.sum(1) / spots)
+        is_detected = part.data > _DETECTED_SDS * np.repeat(deviation, np.diff(part.indptr))
+        gene = np.repeat(np.arange(part.shape[0]), np.diff(part.indptr))[is_detected]
+        spot, value = part.indices[is_detected], part.data[is_detected]
+        typical = np.bincount(gene, value) / np.maximum(np.bincount(gene), 1)
+        detected += np.bincount(spot, minlength=spots)
+        relative += np.bincount(spot, value / typical[gene], spots)
+    if detected.mean() >= 0.9 * len(genes):
         return np.asarray(totals + 1e-3 * totals.mean() + 1e-30)
     breadth, size = np.log(detected + 1), np.log((relative + 1) / (detected + 1))
     covariance = np.cov(breadth, size)
@@ -100,7 +108,7 @@ def depth_of_other_values(values: sparse.csc_array, is_gene: np.ndarray) -> np.n
 
 
 def local_depth(depth: np.ndarray, levels: np.ndarray, scales: list[Scale], threads: Threads) -> np.ndarray:
-    """Predict each spot's log depth, within its level, from the other spots at the scale that does so best."""
+    """Predict each spot's log depth, within its level, from the other spots at the best scale."""
     if np.ptp(depth) == 0:
         return np.zeros(len(depth))
     logs = np.log(depth)
@@ -157,7 +165,7 @@ def _strata(depth: np.ndarray, count: int) -> np.ndarray:
     """Cut the spots into groups of about equal size, and return each one's group."""
     cuts = np.quantile(depth[:: 1 + len(depth) // 20_000], np.linspace(0, 1, count + 1)[1:-1])
     # A table over the logarithm is several times faster than a search for each spot.
-    steps = np.linspace(*np.log([depth.min(), depth.max()]), 4096)
+    steps = np.linspace(np.log(depth.min()), np.log(depth.max()), 4096)
     step = (np.log(depth) - steps[0]) / max(steps[1] - steps[0], 1e-300)
     return np.searchsorted(np.log(cuts), steps).astype(np.int32)[step.astype(np.int32)]
 
@@ -170,7 +178,7 @@ def _typical_gene_follows(
     genes: np.ndarray,
     threads: Threads,
 ) -> bool:
-    """Among spots of equal totals, does `rest` differ between regions, and do more genes follow it than not?"""
+    """Among spots of equal totals, does `rest` differ between regions, and do most genes follow it?"""
     stratum = _strata(totals, int(np.sqrt(len(totals)) / 2))
     stratum_totals = np.maximum(np.bincount(stratum, totals), 1e-300)
 

@@ -55,10 +55,14 @@ def zone_moments(
     `total_square` is each gene's sum of `d^2 / information` over the spots.
     """
     information = np.maximum(information, 1e-30)
-    return np.array([(residuals * differences / information).sum(0), (differences**2 / information).sum(0), total_square])
+    return np.array(
+        [(residuals * differences / information).sum(0), (differences**2 / information).sum(0), total_square]
+    )
 
 
-def share_weights(moments: np.ndarray, information: np.ndarray, chance: np.ndarray, genes: np.ndarray) -> ShareWeights:
+def share_weights(
+    moments: np.ndarray, information: np.ndarray, chance: np.ndarray, genes: np.ndarray
+) -> ShareWeights:
     """Choose t for all genes, from their `zone_moments` and their whole information.
 
     `chance` is what noise alone adds to each `total_square`, and `genes` are those that can be tested.

@@ -220,7 +220,7 @@ def _cross_table(rows: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
 def _count_pairs(
     rows: np.ndarray, columns: np.ndarray, height: int, width: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A counting sort by row, and then a merge of each row's repeats. SciPy takes five times as long."""
+    """Sort the spots by row, and merge each row's repeats. SciPy takes several times as long."""
     ends = np.zeros(height + 1, np.int32)
     for row in rows:
         ends[row + 1] += 1
@@ -230,7 +230,11 @@ def _count_pairs(
     for spot in range(len(rows)):
         by_row[ends[rows[spot]]] = columns[spot]
         ends[rows[spot]] += 1
-    counts, starts, slots = np.zeros(len(rows), np.float32), np.zeros(height + 1, np.int32), np.full(width, -1)
+    counts, starts, slots = (
+        np.zeros(len(rows), np.float32),
+        np.zeros(height + 1, np.int32),
+        np.full(width, -1),
+    )
     stored = first = 0
     for row in range(height):
         for entry in range(first, ends[row]):

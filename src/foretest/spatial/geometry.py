@@ -74,7 +74,7 @@ def _with_short_gaps(coordinates: np.ndarray) -> np.ndarray:
     Otherwise the distance between pieces, and not the tissue, would set the kernels' widths.
     """
     axes = np.array(coordinates.T, dtype=float, order="C")
-    # A gap that is longer than a piece leaves some of these slices empty, unless there are hundreds of pieces.
+    # A gap that is longer than a piece leaves a slice empty, unless there are very many pieces.
     sample = axes[:, :: 1 + len(coordinates) // _SLAB_SPOTS]
     if all(
         np.histogram(part, _GAP_SLICES, (axis.min(), axis.max()))[0].all()

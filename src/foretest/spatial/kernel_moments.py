@@ -52,7 +52,9 @@ def kernel_moments(scale: Scale, noise: np.ndarray, spots: int) -> KernelMoments
     return KernelMoments(offset, mass, max(square_mass, 1e-18), 2 * second, df)
 
 
-def centring_bias(offset: np.ndarray, mean_noise: np.ndarray | float, typical: float, spots: int) -> np.ndarray:
+def centring_bias(
+    offset: np.ndarray, mean_noise: np.ndarray | float, typical: float, spots: int
+) -> np.ndarray:
     """Return the mean of `r'Kr / r'r` for residuals that only sum to zero.
 
     `offset` and `mean_noise` are the kernel's offset and the typical noise, averaged with a gene's variances

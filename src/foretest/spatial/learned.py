@@ -14,7 +14,7 @@ from foretest.learners.forest import Forest
 from foretest.learners.presets import as_learner
 from foretest.prediction.responses import FAILED, TESTED, report_on
 from foretest.prediction.settings import Predictors, Settings, Statistic
-from foretest.spatial.scan import STATUSES, SlideResult, gene_status
+from foretest.spatial.results import STATUSES, SlideResult, gene_status
 from foretest.spatial.slide import Slide
 
 _ENTRIES_AT_ONCE = 2**23

@@ -40,7 +40,9 @@ def fold_changes(slide: Slide, genes: np.ndarray) -> np.ndarray:
     Each gene is smoothed at the scale that best predicts each spot from the others.
     """
     design, fit, rate = slide.design, slide.fit, slide.fit.rate[:, genes]
-    residuals = np.ascontiguousarray(slide.residuals(genes, for_size=True) / fit.gain[genes].astype(np.float32))
+    residuals = np.ascontiguousarray(
+        slide.residuals(genes, for_size=True) / fit.gain[genes].astype(np.float32)
+    )
     weights = score_weights(rate, fit.dispersion[genes], design)
     information = weights * design.class_size_factor[:, None] * rate[design.class_level]
     information = information.astype(np.float32)[design.spot_class]

@@ -40,7 +40,8 @@ class NicheTest:
         if len(own) > _MAX_WINDOWS:
             kept = np.flatnonzero((windows & 1) == 0)
             windows, members = windows[kept] >> 1, members[kept]
-        self._windows = sparse.csr_array((np.ones(len(windows), bool), (windows, members)))
+        shape = windows.max() + 1, len(own)
+        self._windows = sparse.csr_array((np.ones(len(windows), bool), (windows, members)), shape)
         in_bin = np.ones(len(own)) if bins_are_units else scale.bins.sizes
         self._factors = (self._windows @ in_bin).astype(np.float32)
         self._unit_spots = len(scale.bins.of_spot) / in_bin.sum()

@@ -100,7 +100,12 @@ def score_weights(rate: np.ndarray, dispersion: np.ndarray, design: Design) -> n
 
 
 def fit_null(
-    values: sparse.csc_array, design: Design, threads: Threads, *, is_counts: bool, fit_covariates: Callable[..., Curves] | None = None
+    values: sparse.csc_array,
+    design: Design,
+    threads: Threads,
+    *,
+    is_counts: bool,
+    fit_covariates: Callable[..., Curves] | None = None,
 ) -> NullFit:
     """Fit all genes. Values that are not counts get no dispersion, and so equal weights.
 
@@ -204,7 +209,7 @@ def _summaries(rates: Rates, curves: Curves, weights: np.ndarray, design: Design
     spots = len(design.level)
     contacts = (by_spot * (design.zone_contacts @ by_spot)).sum(0) / spots
     variance = np.maximum(design.level_classes @ curves.class_squares, 1e-30)
-    # Beside numeric covariates the residuals' variance is not measured here, so no bend is put down to chance.
+    # With numeric covariates the residuals' variance is not known here, so no bend is put down to chance.
     bends = 0 if design.basis.size else len(design.knot_level) - design.n_levels
     return {
         "curve": curves.curve.astype(np.float32),
@@ -265,7 +270,9 @@ def _zone_sums(
             weight[c] = weights[c, column]
         for entry in range(np.uintp(starts[gene]), np.uintp(starts[gene + 1])):
             spot = np.uint32(spots[entry])
-            sums[np.uint32(zone[spot]), entry & np.uintp(3)] += values[entry] * weight[np.uint32(spot_class[spot])]
+            sums[np.uint32(zone[spot]), entry & np.uintp(3)] += (
+                values[entry] * weight[np.uint32(spot_class[spot])]
+            )
     return totals
 
 

@@ -54,7 +54,9 @@ def pyramid_sums(
             rows = pyramid.rows[pairs.start // 2 : pairs.stop // 2]
             weights, square_weights = pyramid.weights[pairs], pyramid.square_weights[pairs]
             sums, pooled = totals[b, step], workspace[2 * (bounds[step + 1] - bounds[1]) :]
-            _between_bins(moments, step == 0, skew, rows, pyramid.columns[pairs], weights, square_weights, sums)
+            _between_bins(
+                moments, step == 0, skew, rows, pyramid.columns[pairs], weights, square_weights, sums
+            )
             _pool(
                 moments,
                 step == 0,

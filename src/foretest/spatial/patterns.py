@@ -1,7 +1,7 @@
 """Does a gene follow the tissue patterns that other genes reveal?
 
-The patterns P are the other genes' expression components C, each predicted from neighbouring spots. With S the
-covariance of `P'r`, and `S = LL'`, the scores `z = L^-1 P'r` are standard normal under the null.
+The patterns P are the other genes' expression components C, each predicted from neighbouring spots. With S
+the covariance of `P'r`, and `S = LL'`, the scores `z = L^-1 P'r` are standard normal under the null.
 
 What neighbours do not predict of a component says nothing about position. The gene's loading on that part is
 independent of z, but tells which way to look. It gives a shift b, and the statistic `|z + b|^2` has a
@@ -33,7 +33,7 @@ _MIN_STRENGTH = 0.01
 _NEARLY_BEST = 0.7
 """The narrowest kernel that predicts this nearly as well as the best is used: it keeps edges sharp. Tuned."""
 _SHIFT = 0.6
-"""The shift, for each standard deviation of the loading. Tuned on real sections; it moves power, not level."""
+"""The shift, for each standard deviation of the loading. Tuned on real sections; it moves only power."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,9 @@ def find_patterns(
     each[:, : 3 * k] = np.kron(np.eye(3), mixing)
     np.matmul(np.column_stack([patterns, weighted / noise, whole]), each, out=block)
     sums = FeatureSums(block, design.spot_class, len(design.class_level), k)
-    level_moments = design.level_means((sums.by_class[:, 1 : 1 + k, : 2 * k].T / design.class_spots).T.reshape(-1, 2 * k * k))
+    level_moments = design.level_means(
+        (sums.by_class[:, 1 : 1 + k, : 2 * k].T / design.class_spots).T.reshape(-1, 2 * k * k)
+    )
     level_moments = level_moments.reshape(-1, k, 2 * k)
 
     # Regress each component on the patterns, and scale the shift by the spread of what is left.
@@ -166,7 +168,7 @@ def _as_residuals(block: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
 
 def _cholesky(covariance: np.ndarray, floor: np.ndarray) -> np.ndarray:
-    """Factorise k x k x genes. No pivot falls below `floor`, since an estimate need not be positive definite."""
+    """Factorise k x k x genes. An estimate need not be positive definite, so pivots have a floor."""
     root = np.zeros_like(covariance)
     for j in range(len(root)):
         column = covariance[j:, j] - (root[j:, :j] * root[j, :j]).sum(1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from foretest.spatial.scan import TESTS, Evidence
+from foretest.spatial.results import TESTS, Evidence
 from foretest.stats.combination import adaptive_combination, cauchy_combination, fisher_combination
 from foretest.stats.tails import skewed_log_tail
 
@@ -27,9 +27,11 @@ def pooled_log_p(slides: list[Evidence], log_p: np.ndarray) -> np.ndarray:
     genes = np.flatnonzero((~np.isnan(log_p)).sum(1) > 1)
     if not len(genes):
         return np.asarray(combined)
-    patterns = np.column_stack([slide.log_p_by_test[genes, TESTS.index("shared pattern")] for slide in slides])
+    patterns = np.column_stack(
+        [slide.log_p_by_test[genes, TESTS.index("shared pattern")] for slide in slides]
+    )
     cautious = np.column_stack([fisher_combination(patterns), cauchy_combination(log_p[genes])])
-    # These two pile up near 1 under the null, where Cauchy's rule would let them cancel the kernels' evidence.
+    # These two pile up near 1 under the null, where Cauchy's rule would let them cancel the kernels.
     tests = np.column_stack([_summed_kernels(slides, genes), np.minimum(cautious, np.log(0.5))])
     # The halves that lend each other weights alternate in information, whatever the order of the genes.
     rank = np.argsort(np.argsort(sum(np.nansum(slide.variance[genes], 1) for slide in slides)))

@@ -54,7 +54,7 @@ def projection(
     depth_map_bias, typical_bias = np.zeros((2, len(scales)))
     spot_bias = np.zeros((spots if design.basis.size else 0, len(scales)), np.float32)
     variance_ratio = np.ones(len(scales))
-    # Each term takes at most the kernel's mass out of the mean. Of a curve, only the slope has much geography.
+    # Each term takes at most the kernel's mass out of the mean. Of a curve, only the slope is spatial.
     spatial_terms = min(design.n_terms, 2 * levels + design.basis.shape[1]) - 1
     needed = [
         step
@@ -70,7 +70,9 @@ def projection(
     level_noise = np.bincount(design.class_level, design.class_spots * design.class_noise)
     mean_noise = design.level_means(design.class_noise[:, None])[:, 0]
     # Squared residuals add up to less than the noise, by what the fit takes.
-    level_squares = np.maximum(level_noise - np.bincount(design.knot_level, terms.taken[: len(is_constant)]), 0.05 * level_noise)
+    level_squares = np.maximum(
+        level_noise - np.bincount(design.knot_level, terms.taken[: len(is_constant)]), 0.05 * level_noise
+    )
     residual_df = max(spots - terms.taken[:-1].sum(), 0.05 * spots)
 
     for step in range(needed[0], len(scales)):
@@ -118,7 +120,10 @@ class _Terms:
         # What the kernel's missing diagonal takes away: F'N^2F and the diagonal of F'N^3F.
         spots = design.class_spots[:, None]
         across = curves.T @ (class_noise**2 * (design.class_members @ dense))
-        own = [[curves.T @ curves.multiply(spots * class_noise**2), across], [across.T, dense.T @ (noise**2 * dense)]]
+        own = [
+            [curves.T @ curves.multiply(spots * class_noise**2), across],
+            [across.T, dense.T @ (noise**2 * dense)],
+        ]
         self._own = sparse.csc_array(sparse.bmat([[sparse.csc_array(part) for part in row] for row in own]))
         self.taken = self._own.diagonal()
         self._own_squares = (curves.power(2).T @ (spots * class_noise**3)).sum()

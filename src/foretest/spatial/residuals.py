@@ -182,9 +182,9 @@ def _bin_moments(
             r_squares = v_squares = 0.0
             for entry in range(np.uintp(starts[gene]), np.uintp(starts[gene + 1])):
                 spot = np.uint32(spots[entry])
-                c, a = np.uintp(spot_class[spot]), np.uintp(spot_bin[spot])
-                r_zero, v_zero = at_zero[c + c, lane], at_zero[c + c + np.uintp(1), lane]
-                r_rise = values[entry] * weight[c, lane]
+                own, a = np.uintp(spot_class[spot]), np.uintp(spot_bin[spot])
+                r_zero, v_zero = at_zero[own + own, lane], at_zero[own + own + np.uintp(1), lane]
+                r_rise = values[entry] * weight[own, lane]
                 v_rise = r_rise * (r_rise + r_zero + r_zero - skew)
                 moments[a + a, lane] += r_rise
                 moments[a + a + np.uintp(1), lane] += v_rise

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -13,47 +12,48 @@ from scipy import sparse
 from foretest.spatial.autocorrelation import Autocorrelation, AutocorrelationTest
 from foretest.spatial.held_out import HeldOutFit
 from foretest.spatial.lanes import LANES, by_lane, in_lanes, new_block
-from foretest.spatial.niches import NicheTest, niche_log_p
+from foretest.spatial.niches import niche_log_p
 from foretest.spatial.patterns import PatternTest
 from foretest.spatial.residuals import NicheFactors, Tables, bin_moments, spot_residuals
+from foretest.spatial.resolutions import Resolution
 from foretest.spatial.scales import Bins
 from foretest.spatial.slide import Slide
 
 _STACK_ROWS = 2**14
+_ENTRIES_PER_TASK = 2**23
 
 
-@dataclass(frozen=True)
-class Resolution:
-    """Where some genes' tests start: at the spots, or at the bins of one scale."""
+def in_tasks(genes: np.ndarray, rows: float) -> list[np.ndarray]:
+    """Cut genes into tasks that are long enough to be efficient, and short enough for Ctrl-C.
 
-    scale: int
-    bin_classes: sparse.csr_array | None
-    """Bins x classes of the design; `None` at the spots."""
-    niches: NicheTest | None
+    `rows` is how many spots, bins or stored counts a gene costs.
+    """
+    step = LANES * int(np.clip(_ENTRIES_PER_TASK // (LANES * rows), 1, 64))
+    return [genes[first : first + step] for first in range(0, len(genes), step)]
 
 
 class Scanner(threading.local):
     """Each thread that uses it gets buffers of its own, on first use."""
 
     def __init__(self, slide: Slide, autocorrelation: AutocorrelationTest) -> None:
-        self._slide, self._autocorrelation = slide, autocorrelation
+        self.slide, self.autocorrelation = slide, autocorrelation
 
     @cached_property
     def _moments(self) -> np.ndarray:
-        return new_block(max(_STACK_ROWS, len(self._slide.rows), 2 * self._most_bins), zeroed=False)
+        return new_block(max(_STACK_ROWS, len(self.slide.rows), 2 * self._most_bins), zeroed=False)
 
     @cached_property
     def _workspace(self) -> np.ndarray:
         """It holds the niche test's products, and then the kernels' pyramid."""
-        return new_block(max(_STACK_ROWS, self._autocorrelation.workspace_rows, self._most_bins), zeroed=False)
+        return new_block(max(_STACK_ROWS, self.autocorrelation.workspace_rows, self._most_bins), zeroed=False)
 
     @property
     def _most_bins(self) -> int:
-        return max((len(scale.bins) for scale in self._slide.scales if not scale.bins.are_spots), default=0)
+        return max((len(scale.bins) for scale in self.slide.scales if not scale.bins.are_spots), default=0)
 
     def scan(self, genes: np.ndarray, resolution: Resolution) -> tuple[Autocorrelation, np.ndarray]:
         """Return the kernels' statistics, and the niche test's log p-values or NaN."""
-        slide, niches, workspace = self._slide, resolution.niches, self._workspace
+        slide, niches, workspace = self.slide, resolution.niches, self._workspace
         bins = None if resolution.bin_classes is None else slide.scales[resolution.scale].bins
         sums, evalues = [], []
         for tables, stack in self._stacks(genes, bins):
@@ -68,15 +68,15 @@ class Scanner(threading.local):
                 within = self._pool(tables, bins, resolution.bin_classes, stack, request)
             if niches and request:
                 evalues.append(niches.evalues(request))
-            sums.append(self._autocorrelation.sums(stack, tables.skew, workspace, resolution.scale, within))
-        found = self._autocorrelation.measure(by_lane(np.concatenate(sums))[: len(genes)], (slide.fit, genes))
+            sums.append(self.autocorrelation.sums(stack, tables.skew, workspace, resolution.scale, within))
+        found = self.autocorrelation.measure(by_lane(np.concatenate(sums))[: len(genes)], (slide.fit, genes))
         if not evalues:
             return found, np.full(len(genes), np.nan)
         return found, niche_log_p(np.concatenate(evalues).ravel()[: len(genes)])
 
     def pattern_sums(self, genes: np.ndarray, patterns: PatternTest) -> np.ndarray:
         """Return what `PatternTest.judge` takes. Only numeric covariates need a pass over the zeros."""
-        slide = self._slide
+        slide = self.slide
         if slide.covariates is None:
             return patterns.sums(slide.values, slide.tables(in_lanes(genes)))[: len(genes)]
         parts = []
@@ -85,12 +85,14 @@ class Scanner(threading.local):
             parts.append(patterns.dense_sums(stack, tables.skew))
         return np.concatenate(parts)[: len(genes)]
 
-    def measure_r2(self, genes: np.ndarray, fit: HeldOutFit, bin_classes: sparse.csr_array | None) -> np.ndarray:
+    def measure_r2(
+        self, genes: np.ndarray, fit: HeldOutFit, bin_classes: sparse.csr_array | None
+    ) -> np.ndarray:
         """Return each gene's held-out variance explained."""
         bins, parts = None if bin_classes is None else fit.scale.bins, []
         for tables, stack in self._stacks(genes, bins, for_size=True):
             if bins is None:
-                spot_residuals(self._slide.values, tables, stack)
+                spot_residuals(self.slide.values, tables, stack)
                 parts.append(fit.r2(fit.moments(stack)))
             else:
                 self._pool(tables, bins, bin_classes, stack)
@@ -101,12 +103,12 @@ class Scanner(threading.local):
         self, genes: np.ndarray, bins: Bins | None, *, for_size: bool = False
     ) -> Iterator[tuple[Tables, np.ndarray]]:
         """Yield the null model of some blocks, and room for their moments in this thread's buffer."""
-        rows, blocks = len(self._slide.rows) if bins is None else 2 * len(bins), in_lanes(genes)
+        rows, blocks = len(self.slide.rows) if bins is None else 2 * len(bins), in_lanes(genes)
         step = max(_STACK_ROWS // rows, 1)
         # With numeric covariates, the tables are as large as the stack.
-        whole = None if self._slide.covariates else self._slide.tables(blocks, for_size=for_size)
+        whole = None if self.slide.covariates else self.slide.tables(blocks, for_size=for_size)
         for part in (slice(first, first + step) for first in range(0, len(blocks), step)):
-            tables = whole.blocks(part) if whole else self._slide.tables(blocks[part], for_size=for_size)
+            tables = whole.blocks(part) if whole else self.slide.tables(blocks[part], for_size=for_size)
             yield tables, self._moments[: len(tables.genes) * rows].reshape(-1, rows, LANES)
 
     def _pool(
@@ -117,5 +119,5 @@ class Scanner(threading.local):
         stack: np.ndarray,
         niches: NicheFactors | None = None,
     ) -> np.ndarray:
-        class_spots = self._slide.design.class_spots
-        return bin_moments(self._slide.values, tables, bins.of_spot, bin_classes, class_spots, stack, niches)
+        class_spots = self.slide.design.class_spots
+        return bin_moments(self.slide.values, tables, bins.of_spot, bin_classes, class_spots, stack, niches)

@@ -11,11 +11,12 @@ from scipy import sparse
 from foretest._threads import Threads
 from foretest._transpose import by_gene
 from foretest._values import Kind, are_fractional_counts, as_counts, as_quasi_counts
-from foretest.spatial.covariates import CovariateModel, with_mixtures
+from foretest.spatial.covariates import CovariateModel
 from foretest.spatial.depth import depth_of_other_values, local_depth, robust_size_factors, spot_totals
 from foretest.spatial.design import Design, build_design
 from foretest.spatial.geometry import Geometry, arrange
 from foretest.spatial.lanes import as_stack, by_lane, in_lanes, new_stack
+from foretest.spatial.mixtures import with_mixtures
 from foretest.spatial.null_model import NullFit, fit_null, score_weights
 from foretest.spatial.residuals import Tables, spot_residuals
 from foretest.spatial.scales import Scale, build_scales
@@ -80,8 +81,8 @@ class Slide:
         """Return the null model of blocks x lanes of genes: that of the test, or that of effect sizes."""
         design, fit, genes = self.design, self.fit, lanes.ravel()
         rate, classes = fit.rate[:, genes], design.spot_class
-        single = (array.astype(np.float32) for array in (rate, fit.dispersion[genes]))
-        weight = as_stack(fit.gain[genes].astype(np.float32) * score_weights(*single, design))
+        weight = score_weights(rate.astype(np.float32), fit.dispersion[genes].astype(np.float32), design)
+        weight = as_stack(fit.gain[genes].astype(np.float32) * weight)
         share_weight = (fit.share_weights.for_size if for_size else fit.share_weights.for_test)[genes]
         knots = fit.curve[:, genes] + share_weight * (fit.share[:, genes] - fit.curve[:, genes])
         mean = as_stack(design.exposed_curve @ knots)
@@ -145,7 +146,7 @@ def prepare_slide(data: SlideData, threads: Threads) -> Slide:
             "Pass fewer covariates, or merge their levels."
         )
     model = CovariateModel(values, design, is_counts=is_counts) if design.basis.size else None
-    fit = fit_null(values, design, threads, is_counts=is_counts, fit_covariates=model and model.fit)
+    fit = fit_null(values, design, threads, is_counts=is_counts, fit_covariates=model.fit if model else None)
     return Slide(rows, values, data.is_gene, kind, depth, left_out, geometry, scales, design, fit, model)
 
 

@@ -15,7 +15,8 @@ from foretest.prediction.settings import Settings
 from foretest.spatial.effect_sizes import fold_change
 from foretest.spatial.learned import scan_with_learner
 from foretest.spatial.pooling import pooled_log_p
-from foretest.spatial.scan import Evidence, SlideResult, scan_slide
+from foretest.spatial.results import Evidence, SlideResult
+from foretest.spatial.scan import scan_slide
 from foretest.spatial.slide import Slide, SlideData, UntestableSlideError, prepare_slide
 from foretest.stats.combination import fisher_combination
 

@@ -38,7 +38,9 @@ def fisher_combination(log_p: np.ndarray) -> np.ndarray:
     return np.where(count == 0, np.nan, combined)
 
 
-def adaptive_combination(log_p: np.ndarray, halves: np.ndarray, prior: np.ndarray | float = 1.0) -> np.ndarray:
+def adaptive_combination(
+    log_p: np.ndarray, halves: np.ndarray, prior: np.ndarray | float = 1.0
+) -> np.ndarray:
     """Combine each row's tests, favouring those that find most in the other half of the rows.
 
     `halves` is a boolean for each row. No row has a say in its own weights. `prior` holds the weights

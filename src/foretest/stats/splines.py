@@ -15,3 +15,8 @@ def curve_basis(values: np.ndarray, quantiles: Sequence[float] = (0.1, 0.3, 0.5,
     cubes = np.maximum((values[:, None] - knots) / (knots[-1] - knots[0]), 0) ** 3
     slopes = (cubes[:, :-1] - cubes[:, -1:]) / (knots[-1] - knots[:-1])
     return np.column_stack([values, slopes[:, :-1] - slopes[:, -1:]])
+
+
+def embedding_terms(embedding: np.ndarray) -> np.ndarray:
+    """Add the squared distance from the centre. A spot's total bends with it, and so does every share."""
+    return np.column_stack([embedding, np.square(embedding - embedding.mean(0)).sum(1)])

@@ -159,7 +159,9 @@ def spatial_variable_genes(
         layer,
         read_mask(adata, "obs", mask_obs),
         depth_model,
-        None if controls is None else choose_features("controls", controls, adata.var_names, adata.var, "feature"),
+        None
+        if controls is None
+        else choose_features("controls", controls, adata.var_names, adata.var, "feature"),
     )
     slides = SlideReader(adata, selection, coordinates)
     wanted = read_mask(adata, "var", mask_var) | slides.features.is_control

@@ -1,0 +1,56 @@
+"""Covariates that say how much of each cell type a spot holds."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from foretest.stats.splines import curve_basis, embedding_terms
+
+_MIN_SPREAD = 0.02
+"""For speed: a factor that varies by less than this share would only repeat terms."""
+_MAX_PAIRS = 40_000
+
+
+def with_mixtures(covariates: np.ndarray, mixtures: list[np.ndarray], depth: np.ndarray) -> np.ndarray:
+    """Add the terms for tables of spots x cell types, which hold amounts or proportions.
+
+    If type k has x_k cells with t_k counts each, a gene's share is linear in the types' shares of RNA,
+    `x_k / sum x t`. The table may hold those already, so both they and its own proportions are terms.
+    """
+    columns = [covariates]
+    for table in mixtures:
+        amount = table.sum(1, keepdims=True) + 1e-9 * table.mean()
+        proportions = table / amount
+        richness = proportions @ _counts_per_cell(proportions, depth / amount[:, 0]) + 1e-9
+        columns.append(proportions)
+        if richness.std() > _MIN_SPREAD * richness.mean():
+            columns.append(proportions / richness[:, None])
+        if amount.std() > _MIN_SPREAD * amount.mean():
+            # Such a table can also be an embedding that happens to be positive.
+            columns += [curve_basis(np.sqrt(amount[:, 0])), embedding_terms(table)]
+    return np.column_stack(columns)
+
+
+def _counts_per_cell(proportions: np.ndarray, depth: np.ndarray) -> np.ndarray:
+    """Fit t in `depth = capture x (proportions @ t)`, up to a factor, by Gauss-Newton steps on the logarithm.
+
+    The capture has a geography, as the types do, so t is read from the differences between consecutive spots,
+    which are neighbours.
+    """
+    is_filled = proportions.sum(1) > 0.5
+    first = np.flatnonzero(is_filled[:-1] & is_filled[1:])[:: 1 + len(depth) // _MAX_PAIRS]
+    pairs = np.array([first, first + 1])
+    table, logs, log_t = proportions[pairs], np.log(depth[pairs]), np.zeros(proportions.shape[1])
+    for _ in range(5):
+        parts = table * np.exp(log_t)
+        richness = parts.sum(2)
+        slopes, misfit = (
+            np.diff(both, axis=0)[0] for both in (parts / richness[..., None], logs - np.log(richness))
+        )
+        # A prior of one standard deviation on each log t settles the types that neighbours say little about.
+        prior = misfit @ misfit / max(len(misfit), 1) + 1e-9
+        step = np.linalg.solve(
+            slopes.T @ slopes + prior * np.eye(len(log_t)), slopes.T @ misfit - prior * log_t
+        )
+        log_t += np.clip(step, -1, 1)
+    return np.asarray(np.exp(log_t))
