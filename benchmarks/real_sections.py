@@ -2,9 +2,9 @@
 
 python benchmarks/real_sections.py FOLDER
 
-Swapped: `tl.null_pvalues`, which keeps the map of depth and each gene's response to it. Thinned: all spots are
-shuffled, and then lose molecules along a smooth field, as under uneven capture. An object with several slides
-names them in obs["slide"].
+Swapped: `tl.null_pvalues`, which keeps the map of depth and each gene's response to it. Thinned: all spots
+are shuffled, and then lose molecules along a smooth field, as under uneven capture. An object with several
+slides names them in obs["slide"].
 """
 
 import logging

@@ -13,6 +13,8 @@ def adata(plain):
     rng = np.random.default_rng(0)
     plain.layers["infinite"] = plain.X.copy()
     plain.layers["infinite"][7, 3] = np.inf
+    plain.layers["wild"] = plain.X.copy()
+    plain.layers["wild"][7, 3] = 1e22
     plain.obs["kind"] = pd.Categorical([None, *rng.choice(["a", "b"], 999)])
     plain.obs["signed"] = rng.normal(size=1000)
     plain.obs["barcode"] = plain.obs_names
@@ -35,6 +37,11 @@ def adata(plain):
         ({"spatial_key": "endless"}, ValueError, "infinite coordinates"),
         ({"layer": "counts"}, KeyError, "layer='counts' is not in adata.layers"),
         ({"layer": "infinite"}, ValueError, "infinite values.*'gene3' at 'spot7'"),
+        ({"layer": "wild"}, ValueError, r"1e\+22 for gene 'gene3' at 'spot7'.*mask_obs"),
+        ({"depth_model": "offset"}, ValueError, "depth_model='offset'.*curve"),
+        ({"controls": ["gene1", "blank"]}, KeyError, "controls='blank' is not in"),
+        ({"controls": [True, False]}, ValueError, "some of the 50 features"),
+        ({"controls": np.ones(50, bool)}, ValueError, "Every feature is a negative control"),
         ({"library_key": "slide"}, KeyError, "library_key='slide' is not in adata.obs"),
         ({"library_key": "kind"}, ValueError, "library_key='kind' is missing.* 1 observations.*mask_obs"),
         ({"library_key": "barcode"}, ValueError, "No slide can be tested.*Too few spots"),

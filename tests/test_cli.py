@@ -31,7 +31,7 @@ def test_a_file_is_tested_and_left_alone(example, tmp_path, capsys):
     example.write_h5ad("mine.h5ad")
     saved = (tmp_path / "mine.h5ad").read_bytes()
     assert main(["spatial", "mine.h5ad", "--covariates", "layer", "--top", "1", "--figure", "maps.pdf"]) == 0
-    assert f"{run(example, covariates='layer')['neglog10p'].idxmax()} " in capsys.readouterr().out
+    assert f"{run(example, covariates='layer')['r2'].idxmax()} " in capsys.readouterr().out
     assert (tmp_path / "maps.pdf").exists()
     assert (tmp_path / "mine.h5ad").read_bytes() == saved
 

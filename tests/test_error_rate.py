@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 
 from tissues import assert_holds_level, draw, log_normalised, null_means, run, tissue, wave
 
@@ -39,7 +39,42 @@ def test_uneven_depth_on_any_shape(rng, shape):
 
 
 def test_sparse_genes(rng, xy):
-    assert_holds_level(run(tissue(draw(rng, null_means(rng, xy, rates=(0.01, 0.05))), xy))["pval"])
+    pvalues = run(tissue(draw(rng, null_means(rng, xy, 6000, rates=(0.01, 0.05))), xy))["pval"]
+    assert_holds_level(pvalues)
+    assert (pvalues < 0.05).mean() > 0.033
+
+
+def test_sparse_genes_on_a_large_slide(rng):
+    xy = rng.random((30_000, 2))
+    adata = tissue(draw(rng, null_means(rng, xy, 600, rates=(0.002, 0.2))), xy)
+    assert_holds_level(run(adata)["pval"])
+    assert 0.3 < np.isnan(adata.varm["svg_scale_neglog10p"][:, 0]).mean() < 0.9
+
+
+def test_the_far_tail_beside_a_noisy_corner(rng):
+    xy = rng.random((1500, 2))
+    counts = draw(rng, null_means(rng, xy, 12_000, (2, 5)), np.where(xy.sum(1, keepdims=True) < 0.5, 3, 0.1))
+    assert (run(tissue(counts, xy))["pval"] < 0.001).sum() <= stats.binom.ppf(0.999, 12_000, 0.001)
+
+
+def test_many_small_slides_spend_the_error_rate(rng):
+    xy = rng.random((3000, 2))
+    adata = tissue(draw(rng, null_means(rng, xy, 4000)), xy, slide=np.arange(3000) % 30)
+    pvalues = run(adata, library_key="slide")["pval"]
+    assert_holds_level(pvalues)
+    assert (pvalues < 0.05).mean() > 0.03
+
+
+def test_a_large_panel_of_which_much_is_spatial(rng):
+    xy = rng.random((40_000, 2))
+    mean = null_means(rng, xy, 300, (0.05, 2))
+    mean[:, :120] *= np.exp(
+        np.hstack([wave(xy, 4), wave(xy, 9), wave(xy, 14)]) @ rng.normal(0, 0.5, (3, 120))
+    )
+    table = run(tissue(draw(rng, mean), xy))
+    assert table["significant"].iloc[:120].mean() > 0.95
+    assert_holds_level(table["pval"].iloc[120:])
+    assert table.iloc[120:].query("pval < 1e-5")["fold_change"].lt(1.3).all()
 
 
 def test_uneven_noise(rng, xy):
@@ -105,6 +140,30 @@ def test_numeric_covariates(rng, xy, link):
     adata = tissue(draw(rng, null_means(rng, xy) * fold), xy)
     adata.obsm["values"] = values
     assert run(adata)["significant"].mean() > 0.3
+    assert_holds_level(run(adata, covariates="values")["pval"])
+
+
+def test_numbers_of_cells_as_covariates(rng):
+    xy = rng.random((8000, 2))
+    cells = (
+        rng.poisson(2 * np.exp(np.hstack([wave(xy, frequency) for frequency in (3, 6, 9, 13)])))
+        + np.eye(4)[0]
+    )
+    profiles = rng.lognormal(-3, 1.2, (4, 600)) * np.array([[0.4], [1], [1.5], [3]])
+    adata = tissue(draw(rng, null_means(rng, xy, 600) * (cells @ profiles), 0.1), xy)
+    adata.obsm["cells"] = cells
+    assert run(adata)["significant"].mean() > 0.5
+    assert_holds_level(run(adata, covariates="cells")["pval"])
+
+
+@pytest.mark.parametrize("offset", [0, 20])
+def test_a_strong_embedding_on_a_large_slide(rng, offset):
+    xy = rng.random((10_000, 2))
+    values = 2 * np.hstack([wave(xy, frequency) for frequency in (3, 6, 9, 13)]) + rng.normal(
+        0, 0.5, (10_000, 4)
+    )
+    adata = tissue(draw(rng, null_means(rng, xy, 600) * np.exp(values @ rng.normal(0, 0.3, (4, 600)))), xy)
+    adata.obsm["values"] = values + offset
     assert_holds_level(run(adata, covariates="values")["pval"])
 
 

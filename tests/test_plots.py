@@ -10,7 +10,7 @@ from tissues import run, tissue, wave
 
 def test_maps_show_the_top_genes_on_each_slide(example):
     example.obs["slide"] = np.resize(["a", "b"], example.n_obs)
-    top = run(example, library_key="slide")["neglog10p"].idxmax()
+    top = run(example, library_key="slide")["r2"].idxmax()
     axes = ft.pl.expression_maps(example, n_genes=3)
     assert axes.shape == (3, 2, 2)
     assert [ax.get_title() for ax in axes[0, 1]] == [f"{top}, observed\nb", f"{top}, fitted\nb"]

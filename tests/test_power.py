@@ -66,3 +66,43 @@ def test_r2_is_the_share_of_variance_that_is_spatial():
     signal = wave(xy) / wave(xy).std()
     values = np.sqrt(shares) * signal + np.sqrt(1 - shares) * rng.normal(size=(5000, 4))
     np.testing.assert_allclose(run(tissue(values, xy))["r2"], shares, atol=0.03)
+
+
+@pytest.mark.parametrize("with_covariate", [False, True])
+def test_each_test_is_named_for_what_it_finds(with_covariate):
+    def patterns(rng, xy):
+        shared = wave(xy, 25) * np.where(np.arange(40) < 20, 1.5, 0.35) * np.resize([1, -1], 40)
+        return np.column_stack([shared, 1.2 * niches(rng, xy)[:, :30], field(0.1, 0.4)(rng, xy)[:, :30]])
+
+    adata = planted(patterns)
+    adata.obs["stain"] = np.random.default_rng(1).normal(size=SPOTS)
+    found_by = run(adata, covariates="stain" if with_covariate else None)["found_by"]
+    for genes, test in (
+        (slice(20, 40), "shared pattern"),
+        (slice(40, 70), "niche"),
+        (slice(70, 100), "autocorrelation"),
+    ):
+        assert (found_by.iloc[genes] == test).mean() > 0.6
+
+
+@pytest.mark.parametrize("fold", [1.5, 4])
+def test_fold_change_is_the_planted_one_at_any_depth(fold):
+    adata = planted(lambda rng, xy: np.log(fold) * ((xy[:, :1] > 0.5) == np.resize([True, False], PLANTED)))
+    deep = run(adata).iloc[:PLANTED]
+    adata.X.data[:] = np.random.default_rng(0).binomial(adata.X.data.astype(int), 0.3)
+    shallow = run(adata).iloc[:PLANTED]
+    assert shallow["r2"].median() < 0.6 * deep["r2"].median()
+    for table in (deep, shallow):
+        assert table["fold_change"].median() == pytest.approx(fold, rel=0.15)
+
+
+def test_a_weak_pattern_on_many_slides_and_a_strong_one_on_one():
+    rng = np.random.default_rng(0)
+    xy, slide = rng.random((4000, 2)), np.arange(4000) % 20
+    mean = null_means(rng, xy, 500, (1, 2))
+    mean[:, :20] *= np.exp(0.35 * np.sin(8 * xy[:, :1] + rng.uniform(0, 7, (20, 20))[slide]))
+    mean[:, 20:40] *= np.exp(1.2 * np.sin(8 * xy[:, 1:]) * (slide[:, None] == np.arange(20)))
+    table = run(tissue(draw(rng, mean), xy, slide=slide), library_key="slide")
+    assert table["significant"].iloc[:40].mean() > 0.9
+    assert table["n_slides"].iloc[:20].median() < 5
+    assert table["n_slides"].iloc[20:40].median() == 1

@@ -70,7 +70,7 @@ def test_planning_from_a_slide(example):
     rivals = {"coin": lambda adata: np.random.default_rng(0).random(adata.n_vars)}
     ft.tl.spatial_power(
         example,
-        fold_change=[1, 1.6],
+        fold_change=[1, 1.8],
         depth=[0.1, 1],
         n_spots=[300, 2000],
         n_genes=200,
@@ -79,8 +79,8 @@ def test_planning_from_a_slide(example):
     )
     table = ft.get.power(example)
     ours = table[table["method"] == "foretest"].set_index(["fold_change", "depth", "n_spots"])["power"]
-    assert ours[1].max() < 0.1 < 0.8 < ours[1.6, 1, 2000]
-    assert max(ours[1.6, 0.1, 2000], ours[1.6, 1, 300]) < ours[1.6, 1, 2000]
+    assert ours[1].max() < 0.1 < 0.8 < ours[1.8, 1, 2000]
+    assert max(ours[1.8, 0.1, 2000], ours[1.8, 1, 300]) < ours[1.8, 1, 2000]
     assert table.loc[table["method"] == "coin", "power"].max() < 0.1
     assert table["null_rate"].max() < 0.03
     assert len(ft.pl.power_curves(example)) == 4

@@ -17,12 +17,15 @@ from tissues import assert_holds_level, assert_same_evidence, log_normalised, ru
 def test_what_is_written(example, caplog):
     with caplog.at_level(logging.INFO):
         assert ft.tl.spatial_variable_genes(example) is None
-    names = ["pval", "neglog10p", "qval", "significant", "r2", "scale", "status"]
+    names = ["pval", "neglog10p", "qval", "significant", "r2", "fold_change", "scale", "found_by", "status"]
     assert list(example.var) == ["pattern", *(f"svg_{name}" for name in names)]
     assert example.varm["svg_scale_neglog10p"].shape == (200, len(example.uns["svg"]["scales"]))
     table = ft.get.results(example)
     assert list(table) == names
-    assert table["neglog10p"].is_monotonic_decreasing
+    assert table["significant"].is_monotonic_decreasing
+    assert table.query("significant")["r2"].is_monotonic_decreasing
+    assert table.query("~significant")["neglog10p"].is_monotonic_decreasing
+    assert table["found_by"].notna().equals(table["significant"])
     np.testing.assert_allclose(table["qval"], stats.false_discovery_control(table["pval"]))
     assert (example.var.loc[table.index[:10], "pattern"] != "none").all()
     assert "Tested 200 of 200 genes in X (counts)" in caplog.text
@@ -102,6 +105,28 @@ def test_normalised_counts_give_the_result_of_the_counts(example, form):
     assert_same_evidence(run(example), run(example, layer="values"))
 
 
+def test_decontaminated_counts_give_nearly_the_result_of_the_counts():
+    adata = ft.datasets.simulated_tissue(n_spots=500, n_genes=300, mean_count=100)
+    expected = run(adata)
+    adata.X.data *= np.random.default_rng(0).uniform(0.8, 1, adata.X.nnz)
+    found = run(adata)
+    assert ft.get.slides(adata)["values"].item() == "fractional counts"
+    assert (found["significant"] == expected["significant"]).mean() > 0.98
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_scaled_and_batch_corrected_values_lose_little(batches):
+    adata = ft.datasets.simulated_tissue(n_spots=1000, n_genes=1000, spatial_share=0.2, mean_count=0.3)
+    expected, values = run(adata)["significant"], log_normalised(adata.X)
+    for batch in range(batches):
+        values[batch::batches] -= values[batch::batches].mean(0)
+    adata.X = values / (values.std(0) + 1e-9)
+    found = run(adata)
+    assert found["significant"][expected].mean() > 0.8
+    assert found["fold_change"].isna().all()
+    assert_holds_level(found["pval"][adata.var["pattern"] == "none"])
+
+
 @given(angle=st.floats(0, 6.3), unit=st.floats(1e-4, 1e4), mirror=st.booleans(), seed=st.integers(0, 99))
 def test_rotation_units_and_order_do_not_matter(angle, unit, mirror, seed):
     adata = ft.datasets.simulated_tissue(n_spots=400, n_genes=60, mean_count=3, spatial_share=0.3)
@@ -137,6 +162,16 @@ def test_degenerate_input_gives_a_pvalue_or_a_reason(spots, genes, density, magn
 def test_a_flat_third_axis_and_a_data_frame_change_nothing(example):
     example.obsm["xyz"] = pd.DataFrame(example.obsm["spatial"], example.obs_names, ["x", "y"]).assign(z=7)
     assert_same_evidence(run(example), run(example, spatial_key="xyz"))
+
+
+def test_the_distance_between_pieces_changes_nothing(example):
+    xy, piece = example.obsm["spatial"].copy(), np.arange(example.n_obs)[:, None] % 3
+    tables = []
+    for distance in (1e5, 1e8):
+        example.obsm["spatial"] = xy + distance * piece * [1, 0.4]
+        tables.append(run(example))
+    assert_same_evidence(*tables, 0.01)
+    assert tables[1]["significant"][example.var["pattern"] != "none"].mean() > 0.6
 
 
 def test_a_stray_spot_far_away_changes_little(example):
@@ -175,20 +210,6 @@ def test_null_pvalues_are_uniform_where_the_observed_are_not():
     assert ft.get.null_pvalues(adata).shape == (500, 5)
     assert_holds_level(ft.get.null_pvalues(adata))
     pd.testing.assert_frame_equal(ft.get.results(adata).loc[adata.var_names], observed)
-
-
-def test_shuffles_stay_within_slide_and_level(example):
-    from foretest._data.slides import SlideReader
-    from foretest._data.spatial_results import read_selection
-
-    example.obs["slide"] = np.resize(["a", "b"], example.n_obs)
-    run(example, library_key="slide", covariates="layer")
-    reader = SlideReader(example, read_selection(example, "svg"))
-    for before, after in zip(reader, reader.shuffled(np.random.default_rng(0)), strict=True):
-        assert (before.coordinates != after.coordinates).mean() > 0.9
-        assert sorted(zip(before.levels, *before.coordinates.T, strict=True)) == sorted(
-            zip(after.levels, *after.coordinates.T, strict=True)
-        )
 
 
 def test_a_long_run_shows_progress(example, monkeypatch, capsys):

@@ -220,4 +220,7 @@ def test_no_silent_choice_of_matrix_or_genes(plain, caplog):
     with caplog.at_level(logging.INFO):
         assert run(adata)["pval"].count() == 30
     assert "Tested 30 of 30 genes in X (other values)" in caplog.text
-    assert "If you have the counts, pass their layer" in caplog.text
+    assert "To use the counts in this object, test adata.raw.to_adata()." in caplog.text
+    adata.layers["logs"], adata.layers["umis"] = np.log1p(plain.X[:, :30]), plain.X[:, :30]
+    run(adata)
+    assert "pass layer='umis'" in caplog.messages[-1]

@@ -15,7 +15,7 @@ _CONTROL_TYPE = r".*(control|blank|codeword|negative)"
 _OTHER_TYPE = r"(antibody|protein([ _]expression)?$|adt|hto|stain|peaks|crispr|multiplexing|antigen)"
 # As Xenium, MERSCOPE and CosMx name them.
 _CONTROL_NAME = (
-    r"(blank|neg(prb|probe|ative|control(probe|codeword))|systemcontrol|falsecode"
+    r"antisense[-_]|(blank|neg(prb|probe|ative([-_ ]?probe)?|control(probe|codeword))|systemcontrol|falsecode"
     r"|(unassigned|deprecated)codeword|intergenic[-_]region)[-_ .]?\d+(-\d+)?$"
 )
 
@@ -52,6 +52,11 @@ def read_features(adata: AnnData, controls: np.ndarray | None = None) -> Feature
     is_deprecated[is_control] |= _matches(names[is_control], "deprecated")
     # An object of antibodies alone has no other measure of depth.
     return Features(is_gene if is_gene.any() else ~is_control, is_control, is_control & ~is_deprecated)
+
+
+def is_cut_to_variable_genes(adata: AnnData) -> bool:
+    """Whether scanpy's choice of genes has been applied, and not only marked."""
+    return "highly_variable" in adata.var and bool(adata.var["highly_variable"].eq(True).all())
 
 
 def _matches(labels: pd.Index, pattern: str) -> np.ndarray:

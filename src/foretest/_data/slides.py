@@ -105,6 +105,7 @@ class SlideReader:
             label,
             clean_rows(self._matrix, rows, self._adata, self._selection.layer),
             self.features.is_gene,
+            not (self.features.is_gene | self.features.is_control).all(),
             self._coordinates.take(rows, axis=0),
             self._levels[members],
             self._covariates.take(members, axis=0),

@@ -14,7 +14,11 @@ from scipy.spatial import KDTree
 
 logger = logging.getLogger(__name__)
 
-_SLIDE_WORDS = re.compile("slide|section|slice|sample|library|batch|fov|field|region|roi|donor|patient", re.I)
+_SLIDE_WORDS = re.compile(
+    "slide|section|slice|sample|library|batch|fov|field|region|roi|puck|donor|patient|subject|animal|mouse"
+    "|replicate|orig.ident|dataset|experiment",
+    re.I,
+)
 _MAX_SPOTS = 10_000
 """For speed: of a larger slide, only a strip across the middle is looked at."""
 _MIXED = 0.3
@@ -110,6 +114,6 @@ def _message(adata: AnnData, column: str, spatial_key: str, verb: str) -> str:
     )
     return (
         f"The groups of obs[{column!r}] {verb} on top of each other in obsm[{spatial_key!r}]. Pass "
-        f"library_key={column!r} to test each on its own{whole}. If they are aligned to one tissue on "
-        f"purpose, pass covariates={column!r}."
+        f"library_key={column!r} to test each on its own{whole}, or choose one with mask_obs. If they are "
+        f"aligned to one tissue on purpose, pass covariates={column!r}."
     )

@@ -39,7 +39,7 @@ def redraw_slide(
     for gene, planted in zip(genes, is_planted, strict=True):
         curve = slide.design.curve @ slide.fit.curve[:, gene]
         # The fitted curve also holds part of the gene's real pattern, which is not imitated.
-        kept = 1 - slide.fit.share_weights.for_size[gene]
+        kept = max(1 - slide.fit.share_weights.for_size[gene], 0)
         rate = kept * np.maximum(curve, 0)[slide.design.spot_class[spots]] + (1 - kept) * slide.fit.mean[gene]
         mean = size_factor * rate
         if planted:

@@ -29,7 +29,7 @@ from foretest.spatial.scales import Scale, sums_at_each_scale
 from foretest.stats.tails import skewed_log_tail
 
 _FLOOR_QUANTILE = 0.25
-"""Of the variance ratios of similar genes. Tuned: the median holds the same level, and costs more power."""
+"""Of the variance ratios of similar genes. Tuned on simulated noisy corners."""
 _GENES_PER_FLOOR = 64
 _MAX_FLOORS = 8
 _MIN_GENES_FOR_FLOOR = 8
@@ -186,7 +186,9 @@ def variance_floor(found: Autocorrelation, mean: np.ndarray, is_reference: np.nd
     centres = [np.median(np.log(mean[group])) for group in groups]
     floors = np.array([np.quantile(ratios[group], _FLOOR_QUANTILE, axis=0) for group in groups])
     floor = np.column_stack([np.interp(np.log(mean), centres, column) for column in floors.T])
-    return np.asarray(floor * found.even_variance)
+    # The missing counts are missing from the gene's sum of squares too, which the floor is measured in.
+    shortfall = np.clip(floor / ratios, 1, np.maximum(floor, 1))
+    return np.asarray(floor * shortfall * found.even_variance)
 
 
 def _join(scales: list[Scale], kernels: list[KernelMoments], spots: int) -> Pyramid:

@@ -74,7 +74,7 @@ class _SharedSums:
     def __init__(self, design: Design) -> None:
         weighted, terms = design.noise[:, None] * design.basis, design.basis.shape[1]
         self.zone_basis = indicators(design.zone) @ weighted.astype(float)
-        self.class_curves = design.curve @ design.basis_curves
+        self.class_curves = design.curve @ design.covariate_curves
         self.level_grams = np.empty((design.n_levels, terms, terms), np.float32)
         members = indicators(design.level).tocsr()
         for level, spots in enumerate(np.split(members.indices, members.indptr[1:-1])):
@@ -117,16 +117,19 @@ class _Regression:
         return np.asarray(of_curves + of_covariates)
 
     def depth_part(self, linear: Linear) -> Linear:
-        """Return what a linear fit loses if each level keeps only a constant in place of its curve."""
+        """Return what a linear fit loses without its terms in depth."""
         design, curves, sums = self._design, self._shared.class_curves, self.sums(linear)
         if not design.has_curves:
             return linear.plus(-1, linear)
         weights = design.class_spots[:, None] * self.information
-        gram = self._gram + np.array([curves.T @ (column[:, None] * curves) for column in weights.T])
-        moments = sums.slopes + design.basis_curves.T @ sums.knots
+        own = design.covariate_basis
+        gram = own.T @ self._gram @ own + np.array(
+            [curves.T @ (column[:, None] * curves) for column in weights.T]
+        )
+        moments = own.T @ sums.slopes + design.covariate_curves.T @ sums.knots
         slopes = np.linalg.solve(gram, moments.T[..., None])[..., 0].T
         constant = design.level_means(design.curve @ linear.knots)[design.knot_level]
-        return linear.plus(-1, Linear(constant + design.basis_curves @ slopes, slopes))
+        return linear.plus(-1, Linear(constant + design.covariate_curves @ slopes, own @ slopes))
 
 
 class _Link(NamedTuple):
@@ -201,6 +204,10 @@ class CovariateModel:
             means,
         )
         return means
+
+    def depth_fold(self, gene: int) -> np.ndarray:
+        """Return, for each spot, the part of a gene's terms in depth that its knots do not hold."""
+        return np.asarray(self._design.basis @ self._depth_slopes[:, gene])
 
     def _base_rate(self, rate: np.ndarray, mean: np.ndarray) -> np.ndarray:
         """Covariates multiply each level's counts, and add to other values."""

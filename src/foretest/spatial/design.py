@@ -16,11 +16,14 @@ from foretest._kernel import kernel
 from foretest.stats.groups import indicators
 
 _KNOTS = 0.8
-"""A level has this many knots times the fourth root of its spots. The rate is derived: a broken line's
-error falls as knots^-2, and noise as spots^-1/2. The factor is tuned, on real sections swapped at equal
+"""A curve has this many knots times the fourth root of the slide's spots. The rate is derived: a broken
+line's error falls as knots^-2, and noise as spots^-1/2. The factor is tuned on real sections swapped at equal
 depth."""
-_MIN_SPOTS_FOR_CURVE = 12
-"""Limit: a smaller level has no degrees of freedom to spare."""
+_SPOTS_PER_KNOT = 20
+"""Limit: a level can spare no more degrees of freedom."""
+_FEW_KNOTS = 4
+_COARSE_SHARE = 0.05
+"""If more spots than this lie in levels that can afford only a few knots, all levels also share one curve."""
 _CLASSES_PER_SD = 1.25
 """Times the fourth root of the spots. For speed: that is over ten classes for each knot."""
 _MAX_CLASS_WIDTH = 0.05
@@ -57,9 +60,11 @@ class Design:
     """Each spot's log depth as its neighbours predict it."""
     zone: np.ndarray
     basis: np.ndarray
-    """Spots x numeric covariates, orthogonal to the curves and orthonormal, under the noise."""
-    basis_curves: np.ndarray
-    """Knots x numeric covariates: what was taken out of `basis`, less its mean in each level."""
+    """Spots x numeric terms, orthogonal to the curves and orthonormal, under the noise. They are the user's
+    covariates, and any curve in depth that the levels share."""
+    covariate_basis: np.ndarray
+    covariate_curves: np.ndarray
+    """Centred in each level, the user's covariates are `basis` times the first plus `curve` times this."""
 
     @property
     def n_levels(self) -> int:
@@ -74,7 +79,7 @@ class Design:
     @property
     def has_curves(self) -> bool:
         """Whether any level lets a gene's share change with depth."""
-        return len(self.knot_level) > self.n_levels
+        return len(self.knot_level) > self.n_levels or self.basis.shape[1] > self.covariate_basis.shape[1]
 
     @cached_property
     def noise(self) -> np.ndarray:
@@ -160,12 +165,13 @@ def build_design(
     levels: np.ndarray,
     covariates: np.ndarray,
     *,
-    with_curves: bool,
+    detail: int,
 ) -> Design:
     """Build the design from one row for each spot.
 
     `size_factors` multiply every mean, and `depth` is what the curves follow. Both are positive, and for
-    counts they are the same. `levels` are non-negative integers.
+    counts they are the same. `levels` are non-negative integers. `detail` multiplies the number of knots,
+    and 0 leaves every share constant.
     """
     level = _renumber(levels)
     log_depth = np.log(depth)
@@ -179,14 +185,14 @@ def build_design(
     class_noise = class_size_factor / (1 + _TYPICAL_SATURATION * class_size_factor)
     class_noise /= class_noise @ class_spots / len(level)
 
-    # Shares are nearly straight along this axis both for ambient RNA (1 / depth) and for a power of depth.
-    # The constant keeps a nearly empty spot from being a lever.
+    # Along 1 / depth, the share of a constant or of ambient RNA is straight. The small term keeps a nearly
+    # empty spot from being a lever.
     class_depth = np.bincount(spot_class, depth) / class_spots / np.exp(log_depth.mean())
-    axis = -((class_depth + 0.1) ** -0.5)
-    curve, knot_level, whitening = _curves(axis, class_level, class_spots, class_noise, with_curves)
+    axis = -1 / (class_depth + 0.02)
+    knots = detail * max(2, round(_KNOTS * len(level) ** 0.25))
+    curve, knot_level, whitening = _curves(axis, class_level, class_spots, class_noise, knots)
 
-    cuts = np.quantile(local_depth[:: 1 + len(level) // 20_000], _ZONE_QUANTILES)
-    zone = _renumber(level * (len(cuts) + 1) + sum((local_depth > cut).view(np.int8) for cut in cuts))
+    zone = _renumber(level * (len(_ZONE_QUANTILES) + 1) + depth_zones(local_depth))
     design = Design(
         level,
         spot_class,
@@ -200,9 +206,20 @@ def build_design(
         local_depth,
         zone,
         np.zeros((len(level), 0), np.float32),
+        np.zeros((0, 0)),
         np.zeros((len(knot_level), 0)),
     )
-    return _with_covariates(design, covariates[:, np.ptp(covariates, axis=0) > 0])
+    shared_curve = np.zeros((len(level), 0))
+    is_coarse = np.bincount(knot_level) < min(knots, _FEW_KNOTS)
+    if design.n_levels > 1 and np.ptp(axis) > 0 and is_coarse[level].mean() > _COARSE_SHARE:
+        shared_curve = _broken_line(axis, class_spots, knots)[spot_class]
+    return _with_covariates(design, covariates, shared_curve)
+
+
+def depth_zones(local_depth: np.ndarray) -> np.ndarray:
+    """Group the spots by the depth of their neighbourhood."""
+    cuts = np.quantile(local_depth[:: 1 + len(local_depth) // 20_000], _ZONE_QUANTILES)
+    return np.asarray(sum((local_depth > cut).view(np.int8) for cut in cuts))
 
 
 def _renumber(labels: np.ndarray) -> np.ndarray:
@@ -257,20 +274,15 @@ def _subtract_rows(columns: np.ndarray, table: np.ndarray, rows: np.ndarray) -> 
 
 
 def _curves(
-    axis: np.ndarray, class_level: np.ndarray, spots: np.ndarray, noise: np.ndarray, with_curves: bool
+    axis: np.ndarray, class_level: np.ndarray, spots: np.ndarray, noise: np.ndarray, wanted: int
 ) -> tuple[sparse.csr_array, np.ndarray, sparse.csr_array]:
     """Return `curve`, `knot_level` and `whitening`, from one entry for each class."""
     curves, whitenings = [], []
     for classes in np.split(np.arange(len(axis)), np.flatnonzero(np.diff(class_level)) + 1):
-        ranks = np.cumsum(spots[classes])
-        count = 1
-        if with_curves and ranks[-1] >= _MIN_SPOTS_FOR_CURVE:
-            count = max(2, round(_KNOTS * ranks[-1] ** 0.25))
-        # The tails of depth are long, so they get more than their share of the knots.
-        quantiles = np.sin(np.linspace(0, np.pi / 2, count)) ** 2
-        knots = axis[classes][np.unique(np.searchsorted(ranks, quantiles * ranks[-1]))]
-        curve = np.column_stack([np.interp(axis[classes], knots, unit) for unit in np.eye(len(knots))])
-        constant_first = np.eye(len(knots))
+        is_whole_slide = len(classes) == len(axis)
+        count = wanted if is_whole_slide else min(wanted, int(spots[classes].sum()) // _SPOTS_PER_KNOT)
+        curve = _broken_line(axis[classes], spots[classes], max(count, 1))
+        constant_first = np.eye(curve.shape[1])
         constant_first[:, 0] = 1
         terms = curve @ constant_first
         gram = terms.T @ (terms * (spots * noise)[classes, None])
@@ -282,13 +294,36 @@ def _curves(
     return joined, knot_level, sparse.csr_array(sparse.block_diag(whitenings))
 
 
-def _with_covariates(design: Design, covariates: np.ndarray) -> Design:
+def _broken_line(axis: np.ndarray, spots: np.ndarray, count: int) -> np.ndarray:
+    """Return classes x at most `count` knots."""
+    order = np.argsort(axis, kind="stable")
+    ranks = np.cumsum(spots[order])
+    # The tails of depth are long, so they get more than their share of the knots.
+    quantiles = np.sin(np.linspace(0, np.pi / 2, count)) ** 2
+    knots = np.unique(axis[order[np.searchsorted(ranks, quantiles * ranks[-1])]])
+    return np.column_stack([np.interp(axis, knots, unit) for unit in np.eye(len(knots))])
+
+
+def _with_covariates(design: Design, covariates: np.ndarray, shared_curve: np.ndarray) -> Design:
     """Drop what is redundant, such as the last of some proportions that sum to 1."""
-    if not covariates.size:
+    own = int(np.count_nonzero(np.ptp(covariates, axis=0) > 0))
+    columns = np.column_stack([covariates, shared_curve])
+    columns = columns[:, np.ptp(columns, axis=0) > 0]
+    if not columns.size:
         return design
-    columns = np.ascontiguousarray((covariates - covariates.mean(0)) / covariates.std(0))
+    columns = np.ascontiguousarray((columns - columns.mean(0)) / columns.std(0))
     curves = design.remove(columns)
-    variances, directions = np.linalg.eigh(columns.T @ (design.noise[:, None] * columns))
-    keep = variances > 1e-9 * len(columns)
-    mixing = directions[:, keep] / np.sqrt(variances[keep])
-    return replace(design, basis=np.asarray(columns @ mixing, np.float32), basis_curves=curves @ mixing)
+    gram = columns.T @ (design.noise[:, None] * columns)
+
+    def orthonormalising(count: int) -> np.ndarray:
+        variances, directions = np.linalg.eigh(gram[:count, :count])
+        keep = variances > 1e-9 * len(columns)
+        return np.asarray(directions[:, keep] / np.sqrt(variances[keep]))
+
+    of_all, of_own = orthonormalising(len(gram)), orthonormalising(own)
+    return replace(
+        design,
+        basis=np.asarray(columns @ of_all, np.float32),
+        covariate_basis=of_all.T @ gram[:, :own] @ of_own,
+        covariate_curves=curves[:, :own] @ of_own,
+    )

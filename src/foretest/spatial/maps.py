@@ -23,8 +23,10 @@ def expression_map(data: SlideData, slide: Slide, gene: int) -> tuple[np.ndarray
     fitted, of_depth = rate, np.zeros(len(rate))
     if fit.is_testable[gene]:
         tables = slide.tables(in_lanes(np.array([gene])), for_size=True)
-        knots = (1 - fit.share_weights.for_size[gene]) * (fit.curve[:, gene] - fit.share[:, gene])
-        of_depth = (design.curve @ knots)[design.spot_class]
+        of_depth = (design.curve @ (fit.curve[:, gene] - fit.share[:, gene]))[design.spot_class]
+        if slide.covariates:
+            of_depth = of_depth + rate * slide.covariates.depth_fold(gene)
+        of_depth = (1 - fit.share_weights.for_size[gene]) * of_depth
         null_rate = tables.mean[0, tables.spot_mean, 0] / design.size_factor - of_depth
         fitted = null_rate + rate * fold_changes(slide, np.array([gene]))[:, 0]
     if slide.is_counts:

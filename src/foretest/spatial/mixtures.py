@@ -19,8 +19,7 @@ def with_mixtures(covariates: np.ndarray, mixtures: list[np.ndarray], depth: np.
     """
     columns = [covariates]
     for table in mixtures:
-        amount = table.sum(1, keepdims=True) + 1e-9 * table.mean()
-        proportions = table / amount
+        amount, proportions = _amounts(table), as_proportions(table)
         richness = proportions @ _counts_per_cell(proportions, depth / amount[:, 0]) + 1e-9
         columns.append(proportions)
         if richness.std() > _MIN_SPREAD * richness.mean():
@@ -29,6 +28,15 @@ def with_mixtures(covariates: np.ndarray, mixtures: list[np.ndarray], depth: np.
             # Such a table can also be an embedding that happens to be positive.
             columns += [curve_basis(np.sqrt(amount[:, 0])), embedding_terms(table)]
     return np.column_stack(columns)
+
+
+def as_proportions(table: np.ndarray) -> np.ndarray:
+    """Divide each row by its sum. An empty one stays empty."""
+    return np.asarray(table / _amounts(table))
+
+
+def _amounts(table: np.ndarray) -> np.ndarray:
+    return np.asarray(table.sum(1, keepdims=True) + 1e-9 * table.mean())
 
 
 def _counts_per_cell(proportions: np.ndarray, depth: np.ndarray) -> np.ndarray:

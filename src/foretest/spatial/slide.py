@@ -16,7 +16,7 @@ from foretest.spatial.depth import depth_of_other_values, local_depth, robust_si
 from foretest.spatial.design import Design, build_design
 from foretest.spatial.geometry import Geometry, arrange
 from foretest.spatial.lanes import as_stack, by_lane, in_lanes, new_stack
-from foretest.spatial.mixtures import with_mixtures
+from foretest.spatial.mixtures import as_proportions, with_mixtures
 from foretest.spatial.null_model import NullFit, fit_null, score_weights
 from foretest.spatial.residuals import Tables, spot_residuals
 from foretest.spatial.scales import Scale, build_scales
@@ -40,6 +40,7 @@ class SlideData:
     """Finite, with no stored zeros or duplicates."""
     is_gene: np.ndarray
     """For each column. Antibodies and controls can be tested, but make neither depth nor patterns."""
+    has_antibodies: bool
     coordinates: np.ndarray
     levels: np.ndarray
     """Non-negative integers: the combination of categorical covariates."""
@@ -118,28 +119,31 @@ def prepare_slide(data: SlideData, threads: Threads) -> Slide:
     scales = build_scales(geometry, threads)
     values, totals = by_gene(matrix, rows, threads)
 
+    levels, covariates = data.levels[rows], data.covariates.take(rows, axis=0)
+    mixtures = [table.take(rows, axis=0) for table in data.mixtures]
     depth, left_out = np.ones(len(rows)) if given is None else given[rows], np.zeros(0, int)
-    size_factors = depth
     if not is_counts:
-        values, size_factors = as_quasi_counts(values), np.ones(len(rows))
+        values = as_quasi_counts(values)
         if is_auto and data.is_gene.sum() >= MIN_GENES_FOR_DEPTH:
             depth = depth_of_other_values(values, data.is_gene)
     elif is_auto:
-        depth = totals if data.is_gene.all() else spot_totals(values, np.flatnonzero(data.is_gene), threads)
-        size_factors, left_out = robust_size_factors(values, data.is_gene, depth, scales, threads)
+        if not data.is_gene.all():
+            totals = spot_totals(values, np.flatnonzero(data.is_gene), threads)
+        terms = [covariates, *mixtures, *map(as_proportions, mixtures)]
+        depth, left_out = robust_size_factors(values, data.is_gene, totals, levels, terms, scales, threads)
 
     with_curves = data.depth_model == "curve"
-    curve_depth = size_factors if is_counts else depth
-    mixtures = [table.take(rows, axis=0) for table in data.mixtures]
+    size_factors = depth if is_counts else np.ones(len(rows))
     design = build_design(
         size_factors,
-        curve_depth,
-        local_depth(curve_depth, data.levels[rows], scales, threads) if with_curves else np.zeros(len(rows)),
-        data.levels[rows],
-        with_mixtures(data.covariates.take(rows, axis=0), mixtures, size_factors),
-        with_curves=with_curves,
+        depth,
+        local_depth(depth, levels, scales, threads) if with_curves else np.zeros(len(rows)),
+        levels,
+        with_mixtures(covariates, mixtures, size_factors),
+        # Antibodies are measured far more precisely than genes, so a curve's errors show in them.
+        detail=(2 if data.has_antibodies else 1) if with_curves else 0,
     )
-    covariate_terms = design.n_levels + design.basis.shape[1]
+    covariate_terms = design.n_levels + design.covariate_basis.shape[1]
     if len(rows) - covariate_terms < MIN_SPOTS - 1:
         raise UntestableSlideError(
             f"The covariates take {covariate_terms} degrees of freedom from only {len(rows)} spots. "

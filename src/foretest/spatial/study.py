@@ -29,6 +29,8 @@ class TestedSlide:
     n_spots: int
     values: str
     depth: str
+    depth_r2: float
+    """The share of the variance of log depth that neighbours predict; 0 without curves."""
     result: SlideResult
 
 
@@ -152,7 +154,10 @@ def _scan(
         result = scan_with_learner(
             slide, data.coordinates[slide.rows], wanted, settings, seed, threads, advance
         )
-    tested = TestedSlide(data.label, len(slide.rows), slide.kind, _depth_handling(data, slide), result)
+    depth_r2 = float(slide.design.local_depth.var() / (np.log(slide.depth).var() + 1e-30))
+    tested = TestedSlide(
+        data.label, len(slide.rows), slide.kind, _depth_handling(data, slide), depth_r2, result
+    )
     return data.label, len(data.coordinates), tested
 
 
@@ -165,7 +170,7 @@ def _depth_handling(data: SlideData, slide: Slide) -> str:
     if not isinstance(data.size_factors, str):
         measure = "given size factors"
     if regional := len(slide.left_out_of_depth):
-        measure += f" without the {regional} most regional genes"
+        measure += f" corrected for {regional} regional genes"
     return f"{measure}, as a {data.depth_model}"
 
 

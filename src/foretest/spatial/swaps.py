@@ -17,13 +17,19 @@ class Swapper:
     """Moves each spot, with its counts and covariates, to the place of another of its level and depth."""
 
     def __init__(self, data: SlideData, threads: Threads) -> None:
+        self._rows, self._depth, self._size_factors = np.zeros(0, int), np.zeros(0), data.size_factors
         try:
             slide = prepare_slide(data, threads)
         except UntestableSlideError:
-            self._rows, self._depth = np.zeros(0, int), np.zeros(0)
-        else:
-            # A share is the same at any depth, so its spots may go anywhere.
-            self._rows, self._depth = slide.rows, slide.depth if slide.design.has_curves else 0 * slide.depth
+            return
+        # Within a class the order is left to chance, since the last digits of a corrected depth hold a pattern.
+        # A share is the same at any depth, so its spots may go anywhere.
+        self._rows = slide.rows
+        self._depth = slide.design.spot_class if slide.design.has_curves else slide.design.level
+        if len(slide.left_out_of_depth):
+            # After the swap those genes are no longer regional, and would come back into the depth.
+            self._size_factors = np.zeros(len(data.coordinates))
+            self._size_factors[slide.rows] = slide.depth
 
     def swapped(self, data: SlideData, rng: np.random.Generator) -> SlideData:
         """Return the slide with new coordinates."""
@@ -38,4 +44,4 @@ class Swapper:
         following = np.where(np.diff(group, append=-1) == 0, np.arange(spots) + 1, group)
         coordinates = data.coordinates.copy()
         coordinates[circle] = data.coordinates[circle[following]]
-        return replace(data, coordinates=coordinates)
+        return replace(data, coordinates=coordinates, size_factors=self._size_factors)

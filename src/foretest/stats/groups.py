@@ -21,3 +21,8 @@ def indicators(codes: np.ndarray) -> sparse.csc_array:
     """Return `membership` in float32 and without a sort, for groups that are numbered from 0."""
     starts = np.arange(len(codes) + 1, dtype=np.int32)
     return sparse.csc_array((np.ones(len(codes), np.float32), codes, starts))
+
+
+def group_means_at(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return, for each observation, the mean of a vector over its group."""
+    return np.asarray((np.bincount(codes, values) / np.maximum(np.bincount(codes), 1))[codes])

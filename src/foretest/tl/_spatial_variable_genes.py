@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from foretest._data.annotations import as_names, choose_features, read_mask
 from foretest._data.containers import readable, require_anndata, table_of, writing
 from foretest._data.elements import centroids, region_column
+from foretest._data.features import is_cut_to_variable_genes
 from foretest._data.matrix import matrix_name, where_counts_are
 from foretest._data.records import SPATIAL, check_key
 from foretest._data.slides import Selection, SlideReader
@@ -28,6 +29,9 @@ from foretest.spatial.study import Study, scan_study
 from foretest.stats.fdr import Correction, check_error_control
 
 logger = logging.getLogger(__name__)
+
+_SMOOTH_DEPTH = 0.85
+"""Neighbours predict at most about 0.7 of the variance of log depth in real sections."""
 
 
 def spatial_variable_genes(
@@ -202,6 +206,18 @@ def _warn(adata: AnnData, study: Study, selection: Selection, n_unlocated: int) 
         logger.warning("Left out %d spots with NaN in obsm[%r].", n_unlocated, selection.spatial_key)
     for label, reason in study.skipped.items():
         logger.warning("Left out slide %r. %s", label, reason)
+    if selection.size_factors == "auto" and is_cut_to_variable_genes(adata):
+        logger.warning(
+            "Every gene is marked as highly variable, so the others seem to have been dropped, and depth is "
+            "read from too few. Test the whole object with mask_var='highly_variable', or pass the obs "
+            "column with the full totals as size_factors."
+        )
+    if smooth := [slide.label for slide in study.slides if slide.depth_r2 > _SMOOTH_DEPTH]:
+        logger.warning(
+            "Neighbouring spots have nearly one depth%s, so a pattern that follows the map of depth is hard "
+            "to tell from depth. To count such patterns, pass depth_model='share'.",
+            f" on slide {smooth[0]!r}" if selection.library_key else "",
+        )
     if selection.size_factors is not None and any(slide.values == "other values" for slide in study.slides):
         logger.warning(
             "%s holds neither counts nor normalised counts, so depth is corrected only approximately. %s",
