@@ -24,7 +24,7 @@ from foretest.spatial.lanes import LANES
 from foretest.spatial.null_model import NullFit
 from foretest.spatial.pair_sums import Pyramid, pyramid_sums
 from foretest.spatial.products import variance_sums
-from foretest.spatial.projection import projection
+from foretest.spatial.projection import start_projection
 from foretest.spatial.scales import Scale, sums_at_each_scale
 from foretest.stats.tails import skewed_log_tail
 
@@ -70,8 +70,7 @@ class AutocorrelationTest:
         self._kernels = threads.map(
             lambda step: kernel_moments(scales[step], noise[step], self._spots), range(len(scales))
         )
-        # It is submitted before any task that waits for it, so no thread waits for itself.
-        self._projection = threads.pool.submit(projection, scales, self._kernels, noise, design)
+        self._projection = start_projection(scales, self._kernels, noise, design, threads)
         self._has_covariates = bool(design.basis.size)
         self._pyramid = _join(scales, self._kernels, self._spots)
         self._steps = len(self._pyramid.bin_bounds) - 1
@@ -99,9 +98,7 @@ class AutocorrelationTest:
         pyramid_sums(moments, skews, first_step, self._pyramid, workspace, sums)
         if self._has_covariates:
             count = len(self._scales)
-            sums[:, -count:, -1] = variance_sums(
-                moments, 0 * skews, self._projection.result().spot_bias, count
-            )
+            sums[:, -count:, -1] = variance_sums(moments, 0 * skews, self._projection().spot_bias, count)
         return sums
 
     def measure(self, sums: np.ndarray, fitted: tuple[NullFit, np.ndarray] | None = None) -> Autocorrelation:
@@ -119,7 +116,7 @@ class AutocorrelationTest:
         total = np.maximum(total, 1e-30)
         offset = shifted / total
 
-        terms = self._projection.result()
+        terms = self._projection()
         bias = terms.level_bias @ self._typical_shares
         depth_map, mean_noise = np.zeros(1), np.array(self._typical_noise)
         if fitted:

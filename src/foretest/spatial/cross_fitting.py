@@ -56,7 +56,9 @@ def shared_pattern_tests(
         if not len(genes):
             return []
         components = expression_components(sources[group], slide.design, seeds[group])
-        patterns = find_patterns(components, slide.scales, slide.design, scanner.autocorrelation)
+        patterns = find_patterns(
+            components, slide.scales, slide.design, scanner.autocorrelation, scanner.workspace
+        )
         rows = max(fit.detected[genes].mean(), 8 * len(slide.design.class_level))
         parts = in_tasks(genes, len(slide.rows) if slide.covariates else rows)
         return [(part, patterns) for part in parts] if patterns else []

@@ -242,13 +242,15 @@ def _is_explained(
     share: np.ndarray, region: np.ndarray, levels: np.ndarray, covariates: list[np.ndarray]
 ) -> bool:
     """Whether the covariates account for most of how a share differs between regions."""
-    residuals = share - group_means_at(levels, share)
-    if any(table.size for table in covariates):
-        step = 1 + len(share) // _MAX_FITTED_SPOTS
-        columns = np.column_stack(
-            [column - group_means_at(levels, column) for column in np.hstack(covariates).T]
-        )
-        residuals -= columns @ np.linalg.lstsq(columns[::step], residuals[::step], rcond=None)[0]
+    sample = slice(None, None, 1 + len(share) // _MAX_FITTED_SPOTS)
+    columns = np.column_stack([share[sample], *(table[sample] for table in covariates)]).T
+    response, *terms = (column - group_means_at(levels[sample], column) for column in columns)
+    residuals = share
+    if terms:
+        slopes = np.linalg.lstsq(np.column_stack(terms), response, rcond=1e-8)[0]
+        bounds = np.cumsum([table.shape[1] for table in covariates])[:-1]
+        residuals = share - sum(map(np.dot, covariates, np.split(slopes, bounds)))
+    residuals = residuals - group_means_at(levels, residuals)
     before, after = (group_means_at(region, values).var() for values in (share, residuals))
     return bool(after < (1 - _EXPLAINED) * before)
 

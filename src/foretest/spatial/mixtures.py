@@ -8,7 +8,7 @@ from foretest.stats.splines import curve_basis, embedding_terms
 
 _MIN_SPREAD = 0.02
 """For speed: a factor that varies by less than this share would only repeat terms."""
-_MAX_PAIRS = 40_000
+_MAX_PAIRS = 15_000
 
 
 def with_mixtures(covariates: np.ndarray, mixtures: list[np.ndarray], depth: np.ndarray) -> np.ndarray:

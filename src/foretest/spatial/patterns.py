@@ -101,7 +101,11 @@ class PatternTest:
 
 
 def find_patterns(
-    block: np.ndarray, scales: list[Scale], design: Design, autocorrelation: AutocorrelationTest
+    block: np.ndarray,
+    scales: list[Scale],
+    design: Design,
+    autocorrelation: AutocorrelationTest,
+    workspace: np.ndarray,
 ) -> PatternTest | None:
     """Keep the components that are spatial, and smooth them over neighbours.
 
@@ -109,7 +113,6 @@ def find_patterns(
     """
     noise = design.noise[:, None]
     variances = _as_residuals(block, design.noise)
-    workspace = new_block(autocorrelation.workspace_rows, zeroed=False)
     spatial = autocorrelation.measure(by_lane(autocorrelation.sums(block[None], new_block(1), workspace)))
     r2 = autocorrelation.r2(spatial)
     strength = np.where(autocorrelation.log_p(spatial).min(1) < _GATE, r2.max(1) * variances, 0)

@@ -10,12 +10,14 @@ Terms with a geography of their own, such as cell types or depth, thus lower bot
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from foretest._threads import Threads
 from foretest.spatial.design import Design
 from foretest.spatial.kernel_moments import KernelMoments, centring_bias
 from foretest.spatial.scales import Scale, sums_at_each_scale
@@ -45,17 +47,28 @@ class Projection:
     """The same gene's variance, over that of the centred kernel."""
 
 
-def projection(
-    scales: list[Scale], kernels: list[KernelMoments], noise: list[np.ndarray], design: Design
-) -> Projection:
-    """Work out the traces. `noise` holds each scale's sums, within bins, of the noise and of its square."""
+def start_projection(
+    scales: list[Scale],
+    kernels: list[KernelMoments],
+    noise: list[np.ndarray],
+    design: Design,
+    threads: Threads,
+) -> Callable[[], Projection]:
+    """Start to work out the traces, and return a function that waits for them.
+
+    `noise` holds each scale's sums, within bins, of the noise and of its square. Each task here is submitted
+    before any that waits for it, so no thread waits for itself.
+    """
     spots, levels = len(design.level), design.n_levels
     level_bias, curve_bias = np.zeros((2, len(scales), levels))
     depth_map_bias, typical_bias = np.zeros((2, len(scales)))
     spot_bias = np.zeros((spots if design.basis.size else 0, len(scales)), np.float32)
     variance_ratio = np.ones(len(scales))
-    # Each term takes at most the kernel's mass out of the mean. Of a curve, only the slope is spatial.
-    spatial_terms = min(design.n_terms, 2 * levels + design.basis.shape[1]) - 1
+    # Each term takes at most the kernel's mass out of the mean. Of a curve, only the slope is spatial, and a
+    # level only as far as its spots lie together.
+    is_together = design.level[1:] == design.level[:-1]
+    together = np.sum(np.bincount(design.level[1:], is_together, levels) / np.bincount(design.level))
+    spatial_terms = min(design.n_terms - 1, max(2 * together - 1, 1) + design.basis.shape[1])
     needed = [
         step
         for step, shared in enumerate(kernels)
@@ -63,20 +76,19 @@ def projection(
     ]
     result = Projection(level_bias, curve_bias, spot_bias, depth_map_bias, typical_bias, variance_ratio)
     if not needed:
-        return result
+        return lambda: result
 
-    terms = _Terms(design, scales[needed[0] :])
+    pending_terms = threads.pool.submit(_Terms, design, scales[needed[0] :])
     is_constant = np.diff(design.knot_level, prepend=-1) > 0
     level_noise = np.bincount(design.class_level, design.class_spots * design.class_noise)
     mean_noise = design.level_means(design.class_noise[:, None])[:, 0]
-    # Squared residuals add up to less than the noise, by what the fit takes.
-    level_squares = np.maximum(
-        level_noise - np.bincount(design.knot_level, terms.taken[: len(is_constant)]), 0.05 * level_noise
-    )
-    residual_df = max(spots - terms.taken[:-1].sum(), 0.05 * spots)
 
-    for step in range(needed[0], len(scales)):
-        scale, shared = scales[step], kernels[step]
+    def fill(step: int) -> None:
+        scale, shared, terms = scales[step], kernels[step], pending_terms.result()
+        # Squared residuals add up to less than the noise, by what the fit takes.
+        level_taken = np.bincount(design.knot_level, terms.taken[: len(is_constant)])
+        level_squares = np.maximum(level_noise - level_taken, 0.05 * level_noise)
+        residual_df = max(spots - terms.taken[:-1].sum(), 0.05 * spots)
         diagonal, gram_squares, image_squares, offsets = terms.traces(
             scale, step - needed[0], noise[step][:, 0].astype(np.float32), shared.offset
         )
@@ -93,7 +105,15 @@ def projection(
         # The test subtracts the diagonal's share of the statistic, and with it that variance.
         variance = spots * shared.square_mass - 2 * image_squares + gram_squares - trace**2 / residual_df
         variance_ratio[step] = max(2 * variance / residual_df**2 / shared.relative_variance, 0.01)
-    return result
+
+    pending = [threads.pool.submit(fill, step) for step in range(needed[0], len(scales))]
+
+    def finished() -> Projection:
+        for future in pending:
+            future.result()
+        return result
+
+    return finished
 
 
 class _Terms:

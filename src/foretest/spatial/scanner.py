@@ -43,8 +43,8 @@ class Scanner(threading.local):
         return new_block(max(_STACK_ROWS, len(self.slide.rows), 2 * self._most_bins), zeroed=False)
 
     @cached_property
-    def _workspace(self) -> np.ndarray:
-        """It holds the niche test's products, and then the kernels' pyramid."""
+    def workspace(self) -> np.ndarray:
+        """Room for the niche test's products, and then for the kernels' pyramid."""
         return new_block(max(_STACK_ROWS, self.autocorrelation.workspace_rows, self._most_bins), zeroed=False)
 
     @property
@@ -53,7 +53,7 @@ class Scanner(threading.local):
 
     def scan(self, genes: np.ndarray, resolution: Resolution) -> tuple[Autocorrelation, np.ndarray]:
         """Return the kernels' statistics, and the niche test's log p-values or NaN."""
-        slide, niches, workspace = self.slide, resolution.niches, self._workspace
+        slide, niches, workspace = self.slide, resolution.niches, self.workspace
         bins = None if resolution.bin_classes is None else slide.scales[resolution.scale].bins
         sums, evalues = [], []
         for tables, stack in self._stacks(genes, bins):

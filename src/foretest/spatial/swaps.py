@@ -22,7 +22,7 @@ class Swapper:
             slide = prepare_slide(data, threads)
         except UntestableSlideError:
             return
-        # Within a class the order is left to chance, since the last digits of a corrected depth hold a pattern.
+        # Within a class the order is left to chance: the last digits of a corrected depth hold a pattern.
         # A share is the same at any depth, so its spots may go anywhere.
         self._rows = slide.rows
         self._depth = slide.design.spot_class if slide.design.has_curves else slide.design.level
