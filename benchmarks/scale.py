@@ -114,7 +114,6 @@ def workers(_):
     small.X = sparse.csr_matrix(rng.poisson(1, small.shape), dtype=np.float32)
     jobs = {
         "40 slides of 20,000 x 1,000": tissue(20_000, 1000, 40),
-        "one slide of 300,000 x 5,000": tissue(300_000, 5000),
         "forests for 4,000 genes": (
             ft.tl.spatial_variable_genes,
             small,

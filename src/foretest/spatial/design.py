@@ -289,9 +289,14 @@ def _curves(
         curves.append(curve)
         whitenings.append(constant_first @ np.linalg.inv(np.linalg.cholesky(gram)).T)
     knot_level = np.repeat(np.arange(len(curves)), [curve.shape[1] for curve in curves])
-    joined = sparse.csr_array(sparse.block_diag(curves))
+    return _block_diagonal(curves), knot_level, _block_diagonal(whitenings)
+
+
+def _block_diagonal(blocks: list[np.ndarray]) -> sparse.csr_array:
+    # One sparse block tells SciPy which kind of matrix to return.
+    joined = sparse.csr_array(sparse.block_diag([sparse.coo_array(blocks[0]), *blocks[1:]]))
     joined.eliminate_zeros()
-    return joined, knot_level, sparse.csr_array(sparse.block_diag(whitenings))
+    return joined
 
 
 def _broken_line(axis: np.ndarray, spots: np.ndarray, count: int) -> np.ndarray:

@@ -34,6 +34,7 @@ _NEARLY_BEST = 0.7
 """The narrowest kernel that predicts this nearly as well as the best is used: it keeps edges sharp. Tuned."""
 _SHIFT = 0.6
 """The shift, for each standard deviation of the loading. Tuned on real sections; it moves only power."""
+_GRAM_ROWS = 2**14
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,6 @@ def find_patterns(
 
     `block` holds the components, and is overwritten.
     """
-    noise = design.noise[:, None]
     variances = _as_residuals(block, design.noise)
     spatial = autocorrelation.measure(by_lane(autocorrelation.sums(block[None], new_block(1), workspace)))
     r2 = autocorrelation.r2(spatial)
@@ -125,14 +125,17 @@ def find_patterns(
 
     weighted = block.take(chosen, axis=1)
     mass = scale.neighbour_sums(design.noise)[:, None] + np.float32(2)
-    whole = scale.neighbour_sums(weighted) / mass
+    whole = scale.neighbour_sums(weighted)
+    whole /= mass
     patterns = whole.copy()
     curves = design.curve @ design.remove(patterns)
-    covariance = patterns.T.astype(float) @ (noise * patterns)
+    covariance = _gram(patterns, design.noise)
     mixing = np.linalg.inv(np.linalg.cholesky(covariance + 1e-6 * np.diag(np.diag(covariance)))).T
-    each = np.zeros((3 * k, LANES), np.float32)
-    each[:, : 3 * k] = np.kron(np.eye(3), mixing)
-    np.matmul(np.column_stack([patterns, weighted / noise, whole]), each, out=block)
+    components = mixing.T @ _gram(weighted, 1 / design.noise) @ mixing
+    weighted /= design.noise[:, None]
+    block[:, 3 * k :] = 0
+    for place, part in enumerate((patterns, weighted, whole)):
+        np.matmul(part, mixing.astype(np.float32), out=block[:, place * k : (place + 1) * k])
     sums = FeatureSums(block, design.spot_class, len(design.class_level), k)
     level_moments = design.level_means(
         (sums.by_class[:, 1 : 1 + k, : 2 * k].T / design.class_spots).T.reshape(-1, 2 * k * k)
@@ -141,7 +144,6 @@ def find_patterns(
 
     # Regress each component on the patterns, and scale the shift by the spread of what is left.
     predicted = np.tensordot(design.class_noise, sums.by_class[:, 1 : 1 + k, k : 2 * k], 1).T
-    components = mixing.T @ (weighted.T.astype(float) @ (weighted / noise)) @ mixing
     aligned = np.linalg.pinv(predicted)
     variances, directions = np.linalg.eigh(aligned @ (components - predicted @ predicted.T) @ aligned.T)
     to_shift = (directions * _SHIFT / np.sqrt(np.maximum(variances, _SHIFT**2))) @ directions.T @ aligned
@@ -152,6 +154,15 @@ def find_patterns(
     curves = curves @ mixing
     depth_covariance = curves.T @ ((design.class_spots * design.class_noise)[:, None] * curves) / len(block)
     return PatternTest(k, block, sums, to_shift, float(reciprocity), level_moments, depth_covariance)
+
+
+def _gram(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return `X'WX` in double precision, without a whole copy in it."""
+    total = np.zeros((columns.shape[1],) * 2)
+    for first in range(0, len(columns), _GRAM_ROWS):
+        part = columns[first : first + _GRAM_ROWS].astype(float)
+        total += part.T @ (weights[first : first + _GRAM_ROWS, None] * part)
+    return total
 
 
 @kernel

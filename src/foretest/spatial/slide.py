@@ -12,7 +12,7 @@ from foretest._threads import Threads
 from foretest._transpose import by_gene
 from foretest._values import Kind, are_fractional_counts, as_counts, as_quasi_counts
 from foretest.spatial.covariates import CovariateModel
-from foretest.spatial.depth import depth_of_other_values, local_depth, robust_size_factors, spot_totals
+from foretest.spatial.depth import depth_of_other_values, local_depth, spot_totals
 from foretest.spatial.design import Design, build_design
 from foretest.spatial.geometry import Geometry, arrange
 from foretest.spatial.lanes import as_stack, by_lane, in_lanes, new_stack
@@ -20,6 +20,7 @@ from foretest.spatial.mixtures import as_proportions, with_mixtures
 from foretest.spatial.null_model import NullFit, fit_null, score_weights
 from foretest.spatial.residuals import Tables, spot_residuals
 from foretest.spatial.scales import Scale, build_scales
+from foretest.spatial.size_factors import robust_size_factors
 
 MIN_SPOTS = 20
 MIN_GENES_FOR_DEPTH = 10
