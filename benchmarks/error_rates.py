@@ -171,6 +171,7 @@ CASES = {
     "proportions as covariates": lambda: numeric_covariates(True),
     "embedding as covariate": lambda: numeric_covariates(False),
     "embedding, 20,000 cells": lambda: numeric_covariates(False, 20_000),
+    "embedding, 80,000 cells": lambda: numeric_covariates(False, 80_000),
     "cell counts as covariates": cell_counts,
     "100 slides of 100 spots": many_slides,
     "scaled values, 1,000 genes": lambda: scaled(1000),

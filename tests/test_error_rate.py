@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import sparse, special, stats
 
 from tissues import assert_holds_level, draw, log_normalised, null_means, run, tissue, wave
 
@@ -180,3 +180,14 @@ def test_slides_that_differ_in_mean(rng):
     adata = tissue(counts, xy + 0.4 * slide[:, None], slide=slide)
     assert run(adata)["significant"].mean() > 0.5
     assert_holds_level(run(adata, library_key="slide")["pval"])
+
+
+@pytest.mark.parametrize("covariate", ["number", "kind"])
+def test_rare_genes_beside_covariates_at_very_uneven_depth(rng, xy, covariate):
+    """As in Slide-seq, where deep beads lie together and hold most of a rare gene's few counts."""
+    depth = np.exp(1.5 * wave(xy) + rng.normal(0, 1.1, (1000, 1)))
+    counts = rng.poisson(depth / depth.sum() * rng.uniform(8, 20, 10_000))
+    obs = {"number": rng.normal(size=1000), "kind": rng.integers(40, size=1000).astype(str)}
+    pvalues = run(tissue(sparse.csr_matrix(counts), xy, **obs), covariates=covariate)["pval"]
+    assert_holds_level(pvalues)
+    assert pvalues.min() > 0.01 / pvalues.count()

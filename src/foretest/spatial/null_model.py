@@ -26,7 +26,7 @@ from foretest.spatial.design import Design
 MIN_DETECTED = 5
 """Limit: a gene must be seen in this many spots."""
 
-_SKEW_CORRECTION = 0.6
+SKEW_CORRECTION = 0.6
 """The share of a Poisson count's skewness that is taken out of the variance estimate. Theory asks for 0.42
 where pairs of neighbours dominate the statistic, and for 0.67 where regions do."""
 _TABLE_ENTRIES = 2**16
@@ -204,7 +204,7 @@ def _summaries(rates: Rates, curves: Curves, weights: np.ndarray, design: Design
     # One more count moves a residual by w. Values with less than Poisson noise have a smaller unit.
     exposure = (design.class_spots * design.class_size_factor)[:, None] * weights
     step = (rates.rate * (design.level_classes @ (exposure * weights))).sum(0) / information
-    skew = _SKEW_CORRECTION * gain * step * np.clip(rates.noise_ratio, 0, 1)
+    skew = SKEW_CORRECTION * gain * step * np.clip(rates.noise_ratio, 0, 1)
     by_spot = gain * curves.zone_information / design.zone_classes.sum(1)[:, None]
     spots = len(design.level)
     contacts = (by_spot * (design.zone_contacts @ by_spot)).sum(0) / spots

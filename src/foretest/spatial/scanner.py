@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +14,7 @@ from foretest.spatial.autocorrelation import Autocorrelation, AutocorrelationTes
 from foretest.spatial.held_out import HeldOutFit
 from foretest.spatial.lanes import LANES, by_lane, in_lanes, new_block
 from foretest.spatial.niches import niche_log_p
+from foretest.spatial.null_model import SKEW_CORRECTION
 from foretest.spatial.patterns import PatternTest
 from foretest.spatial.residuals import NicheFactors, Tables, bin_moments, spot_residuals
 from foretest.spatial.resolutions import Resolution
@@ -21,6 +23,11 @@ from foretest.spatial.slide import Slide
 
 _STACK_ROWS = 2**14
 _ENTRIES_PER_TASK = 2**23
+_FEW_PAIRS = 10
+"""For speed: where detections^2 / spots exceeds this, tens of pairs of counts lie side by side by chance, and
+no single pair decides the variance."""
+_NOTABLE_Z = 2.5
+"""For speed: a gene that stays below this needs no second look at its variance."""
 
 
 def in_tasks(genes: np.ndarray, rows: float) -> list[np.ndarray]:
@@ -53,11 +60,27 @@ class Scanner(threading.local):
 
     def scan(self, genes: np.ndarray, resolution: Resolution) -> tuple[Autocorrelation, np.ndarray]:
         """Return the kernels' statistics, and the niche test's log p-values or NaN."""
+        found, niche_log_p = self._scan(genes, resolution)
+        # A count has v = (1 - SKEW_CORRECTION) r^2, unless covariates or a low weight shrink its residual.
+        # Then v can reach 0, and with it the variance of a gene whose statistic rests on a few pairs.
+        is_rare = self.slide.fit.detected[genes] ** 2 < _FEW_PAIRS * len(self.slide.rows)
+        is_doubtful = is_rare & (found.statistic > _NOTABLE_Z * np.sqrt(found.variance)).any(1)
+        if is_doubtful.any():
+            plain, _ = self._scan(genes[is_doubtful], replace(resolution, niches=None), with_skew=False)
+            least = (1 - SKEW_CORRECTION) ** 2 * plain.variance
+            found.variance[is_doubtful] = np.maximum(found.variance[is_doubtful], least)
+        return found, niche_log_p
+
+    def _scan(
+        self, genes: np.ndarray, resolution: Resolution, *, with_skew: bool = True
+    ) -> tuple[Autocorrelation, np.ndarray]:
         slide, niches, workspace = self.slide, resolution.niches, self.workspace
         bins = None if resolution.bin_classes is None else slide.scales[resolution.scale].bins
         sums, evalues = [], []
         for tables, stack in self._stacks(genes, bins):
             request, within = None, None
+            if not with_skew:
+                tables = tables._replace(skew=np.zeros_like(tables.skew))
             if niches:
                 # Bins pool weighted counts, and not the counts themselves.
                 unit = 1 if bins is None else tables.weight.mean(1)
