@@ -167,6 +167,16 @@ def test_a_strong_embedding_on_a_large_slide(rng, offset):
     assert_holds_level(run(adata, covariates="values")["pval"])
 
 
+def test_an_embedding_that_bends_the_total_in_one_direction(rng):
+    xy = rng.random((15_000, 2))
+    values = 2 * np.hstack([wave(xy, frequency) for frequency in (3, 6, 9, 13)])
+    values += rng.normal(0, 0.5, values.shape)
+    slopes = rng.normal(0, 1, (4, 400)) * np.array([[0.4], [0.1], [0.1], [0.1]])
+    adata = tissue(draw(rng, null_means(rng, xy, 400, (0.5, 5)) * np.exp(values @ slopes)), xy)
+    adata.obsm["values"] = values
+    assert_holds_level(run(adata, covariates="values")["pval"])
+
+
 def test_a_covariate_whose_effect_bends(rng, xy):
     distance = np.linalg.norm(xy - 0.5, axis=1)
     fold = np.exp((8 * (distance[:, None] - 0.4) ** 2) * rng.normal(0, 1, GENES))

@@ -1,14 +1,18 @@
-"""Covariates that say how much of each cell type a spot holds."""
+"""The terms that numeric covariates need because they change a spot's total, and so every gene's share."""
 
 from __future__ import annotations
 
 import numpy as np
+from scipy import sparse
 
 from foretest.stats.splines import curve_basis, embedding_terms
 
 _MIN_SPREAD = 0.02
 """For speed: a factor that varies by less than this share would only repeat terms."""
 _MAX_PAIRS = 15_000
+_MIN_CURVATURE = 1.0
+"""Limit: what a missing term may add to the chi-square of a gene with one unit of information at each spot. A
+smaller one would only take patterns away."""
 
 
 def with_mixtures(covariates: np.ndarray, mixtures: list[np.ndarray], depth: np.ndarray) -> np.ndarray:
@@ -24,10 +28,42 @@ def with_mixtures(covariates: np.ndarray, mixtures: list[np.ndarray], depth: np.
         columns.append(proportions)
         if richness.std() > _MIN_SPREAD * richness.mean():
             columns.append(proportions / richness[:, None])
-        if amount.std() > _MIN_SPREAD * amount.mean():
-            # Such a table can also be an embedding that happens to be positive.
+        if _can_be_embedding(table):
             columns += [curve_basis(np.sqrt(amount[:, 0])), embedding_terms(table)]
     return np.column_stack(columns)
+
+
+def curvature_of_total(
+    counts: sparse.csc_array,
+    genes: np.ndarray,
+    covariates: np.ndarray,
+    mixtures: list[np.ndarray],
+    depth: np.ndarray,
+) -> np.ndarray:
+    """Return how the total of `genes` bends with the covariates, as one column, or none if it hardly does.
+
+    If gene g has the mean `w_g exp(b_g'x)`, its share is that over `S(x) = sum w_g exp(b_g'x)`. To second
+    order, `log S` is linear in x plus `x'Cx / 2`, where C is the covariance of the b_g under the weights w_g.
+    By Stein's lemma, b_g is about the inverse covariance of x times the mean of x over the gene's counts.
+    """
+    x = np.column_stack([covariates, *filter(_can_be_embedding, mixtures)])
+    x = x[:, np.ptp(x, axis=0) > 0]
+    if not x.size:
+        return x
+    weights = depth / depth.sum()
+    x -= weights @ x
+    x /= np.sqrt(weights @ x**2)
+    sums = (counts.T @ np.column_stack([np.ones(len(x)), x]).astype(np.float32))[genes].astype(float)
+    totals, moments = sums[:, :1] + 1e-30, sums[:, 1:]
+    slopes = moments / totals @ np.linalg.pinv(x.T @ (weights[:, None] * x), 1e-6, hermitian=True)
+    curvature = np.einsum("ia,ia->i", x @ (slopes.T @ (totals / totals.sum() * slopes)), x) / 2
+    return curvature[:, None] if len(x) * curvature.var() > _MIN_CURVATURE else x[:, :0]
+
+
+def _can_be_embedding(table: np.ndarray) -> bool:
+    """Proportions have one sum. Another table may be an embedding that happens to be positive."""
+    amount = _amounts(table)
+    return bool(amount.std() > _MIN_SPREAD * amount.mean())
 
 
 def as_proportions(table: np.ndarray) -> np.ndarray:

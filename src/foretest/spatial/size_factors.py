@@ -9,6 +9,7 @@ from foretest._kernel import kernel
 from foretest._threads import Threads
 from foretest.spatial.depth import local_depth, spot_totals
 from foretest.spatial.design import depth_zones
+from foretest.spatial.mixtures import as_proportions, curvature_of_total
 from foretest.spatial.scales import Scale
 from foretest.stats.groups import group_means_at, indicators
 from foretest.stats.tails import chi2_log_tail
@@ -49,7 +50,8 @@ def robust_size_factors(
     is_gene: np.ndarray,
     totals: np.ndarray,
     levels: np.ndarray,
-    covariates: list[np.ndarray],
+    covariates: np.ndarray,
+    mixtures: list[np.ndarray],
     scales: list[Scale],
     threads: Threads,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -74,11 +76,14 @@ def robust_size_factors(
         rest, left_out = _without_regional_genes(counts, genes, totals, region, threads)
         if len(left_out) and _is_detached(rest, totals, region):
             contrast = _contrast(rest, totals, region, at_equal_totals=False)
-    if contrast is not None and not _is_explained(rest / totals, region, levels, covariates):
-        depth = _depth_of_most_genes(rest, totals, contrast, counts, judges, threads)
-        if depth is not totals:
-            return depth, left_out
-    return totals, genes[:0]
+    if contrast is None:
+        return totals, genes[:0]
+    curvature = curvature_of_total(counts, left_out, covariates, mixtures, totals)
+    terms = [covariates, curvature, *mixtures, *map(as_proportions, mixtures)]
+    if _is_explained(rest / totals, region, levels, terms):
+        return totals, genes[:0]
+    depth = _depth_of_most_genes(rest, totals, contrast, counts, judges, threads)
+    return depth, genes[:0] if depth is totals else left_out
 
 
 def _without_slivers(region: np.ndarray, totals: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from foretest.spatial.depth import depth_of_other_values, local_depth, spot_tota
 from foretest.spatial.design import Design, build_design
 from foretest.spatial.geometry import Geometry, arrange
 from foretest.spatial.lanes import as_stack, by_lane, in_lanes, new_stack
-from foretest.spatial.mixtures import as_proportions, with_mixtures
+from foretest.spatial.mixtures import curvature_of_total, with_mixtures
 from foretest.spatial.null_model import NullFit, fit_null, score_weights
 from foretest.spatial.residuals import Tables, spot_residuals
 from foretest.spatial.scales import Scale, build_scales
@@ -130,8 +130,12 @@ def prepare_slide(data: SlideData, threads: Threads) -> Slide:
     elif is_auto:
         if not data.is_gene.all():
             totals = spot_totals(values, np.flatnonzero(data.is_gene), threads)
-        terms = [covariates, *mixtures, *map(as_proportions, mixtures)]
-        depth, left_out = robust_size_factors(values, data.is_gene, totals, levels, terms, scales, threads)
+        depth, left_out = robust_size_factors(
+            values, data.is_gene, totals, levels, covariates, mixtures, scales, threads
+        )
+        in_depth = np.setdiff1d(np.flatnonzero(data.is_gene), left_out, assume_unique=True)
+        curvature = curvature_of_total(values, in_depth, covariates, mixtures, depth)
+        covariates = np.column_stack([covariates, curvature])
 
     with_curves = data.depth_model == "curve"
     size_factors = depth if is_counts else np.ones(len(rows))
