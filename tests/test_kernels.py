@@ -141,7 +141,7 @@ def test_residuals_are_orthogonal_to_curves_and_covariates(data, pool):
     residuals = stack_of(with_curves_only(slide))[1]
     assert slide.design.basis.shape[1] == 2
     assert residuals.std(0).min() > 0.3
-    np.testing.assert_allclose(terms.T @ residuals, 0, atol=5e-3)
+    np.testing.assert_allclose(terms.T @ residuals, 0, atol=2e-3)
 
 
 def test_statistic_and_variance(data, pool):
@@ -211,7 +211,7 @@ def test_niche_evalues(data, pool):
     radius = np.sqrt(24 / np.pi) if slide.geometry.dimensions == 2 else np.cbrt(18 / np.pi)
     inside = cdist(scale.bins.centres.T, scale.bins.centres.T[scale.bins.of_spot]) < radius
     expected = np.exp(inside @ np.log(factors / np.maximum(factors.mean(0), 1))).mean(0)
-    np.testing.assert_allclose(test.evalues(request).ravel(), expected, 5e-3, 1e-20)
+    np.testing.assert_allclose(test.evalues(request).ravel(), expected, 1e-3, 1e-20)
 
 
 def test_sums_against_features_from_stored_counts_and_from_a_block(data, pool):

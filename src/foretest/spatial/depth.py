@@ -48,9 +48,8 @@ def depth_of_other_values(values: sparse.csc_array, is_gene: np.ndarray) -> np.n
         is_detected = part.data > _DETECTED_SDS * np.repeat(deviation, np.diff(part.indptr))
         gene = np.repeat(np.arange(part.shape[0]), np.diff(part.indptr))[is_detected]
         spot, value = part.indices[is_detected], part.data[is_detected]
-        typical = np.bincount(gene, value) / np.maximum(np.bincount(gene), 1)
         detected += np.bincount(spot, minlength=spots)
-        relative += np.bincount(spot, value / typical[gene], spots)
+        relative += np.bincount(spot, value / group_means_at(gene, value), spots)
     if detected.mean() >= 0.9 * len(genes):
         return np.asarray(totals + 1e-3 * totals.mean() + 1e-30)
     breadth, size = np.log(detected + 1), np.log((relative + 1) / (detected + 1))

@@ -311,9 +311,10 @@ def _broken_line(axis: np.ndarray, spots: np.ndarray, count: int) -> np.ndarray:
 
 def _with_covariates(design: Design, covariates: np.ndarray, shared_curve: np.ndarray) -> Design:
     """Drop what is redundant, such as the last of some proportions that sum to 1."""
-    own = int(np.count_nonzero(np.ptp(covariates, axis=0) > 0))
     columns = np.column_stack([covariates, shared_curve])
-    columns = columns[:, np.ptp(columns, axis=0) > 0]
+    varies = np.ptp(columns, axis=0) > 0
+    own = int(varies[: covariates.shape[1]].sum())
+    columns = columns[:, varies]
     if not columns.size:
         return design
     columns = np.ascontiguousarray((columns - columns.mean(0)) / columns.std(0))

@@ -63,7 +63,6 @@ def robust_size_factors(
     is tried on the zones of the total's own map too, which may be too fine for the regions.
     """
     genes = np.flatnonzero(is_gene & (np.diff(counts.indptr) > 0))
-    judges = genes[np.argsort(-np.diff(counts.indptr)[genes], kind="stable")[:_JUDGES]]
     limit = min(np.clip(len(totals) / _SPOTS_PER_REGION, *_MAX_REGIONS), len(totals) / 4)
     region = next((scale.bins for scale in scales if len(scale.bins) <= limit), scales[-1].bins).of_spot
     region = _without_slivers(region, totals)
@@ -82,6 +81,7 @@ def robust_size_factors(
     terms = [covariates, curvature, *mixtures, *map(as_proportions, mixtures)]
     if _is_explained(rest / totals, region, levels, terms):
         return totals, genes[:0]
+    judges = genes[np.argsort(-np.diff(counts.indptr)[genes], kind="stable")[:_JUDGES]]
     depth = _depth_of_most_genes(rest, totals, contrast, counts, judges, threads)
     return depth, genes[:0] if depth is totals else left_out
 

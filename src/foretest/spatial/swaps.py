@@ -17,7 +17,7 @@ class Swapper:
     """Moves each spot, with its counts and covariates, to the place of another of its level and depth."""
 
     def __init__(self, data: SlideData, threads: Threads) -> None:
-        self._rows, self._depth, self._size_factors = np.zeros(0, int), np.zeros(0), data.size_factors
+        self._rows, self._stratum, self._size_factors = np.zeros(0, int), np.zeros(0), data.size_factors
         try:
             slide = prepare_slide(data, threads)
         except UntestableSlideError:
@@ -25,7 +25,7 @@ class Swapper:
         # Within a class the order is left to chance: the last digits of a corrected depth hold a pattern.
         # A share is the same at any depth, so its spots may go anywhere.
         self._rows = slide.rows
-        self._depth = slide.design.spot_class if slide.design.has_curves else slide.design.level
+        self._stratum = slide.design.spot_class if slide.design.has_curves else slide.design.level
         if len(slide.left_out_of_depth):
             # After the swap those genes are no longer regional, and would come back into the depth.
             self._size_factors = np.zeros(len(data.coordinates))
@@ -34,7 +34,7 @@ class Swapper:
     def swapped(self, data: SlideData, rng: np.random.Generator) -> SlideData:
         """Return the slide with new coordinates."""
         spots = len(self._rows)
-        by_depth = self._rows[np.lexsort((rng.random(spots), self._depth, data.levels[self._rows]))]
+        by_depth = self._rows[np.lexsort((rng.random(spots), self._stratum, data.levels[self._rows]))]
         level = data.levels[by_depth]
         first, end = (np.searchsorted(level, level, side) for side in ("left", "right"))
         # The last group of a level takes in what is left over, so that no spot is alone.
