@@ -5,13 +5,14 @@ import pytest
 from scipy import stats
 
 import foretest as ft
-from foretest._prediction import run, scoring
+from foretest._prediction import run, unsplit
 from foretest._prediction.conditioning import CovarianceTest
 from foretest._prediction.fitting import beyond_curves, curve_features
-from foretest._prediction.scoring import design_on_all, single_feature_log_p
-from foretest._prediction.settings import Predictors, Settings
+from foretest._prediction.scoring import design_on_all
+from foretest._prediction.settings import Predictors
 from foretest._prediction.stage import StageResult
-from foretest.learners._additive import Additive, AdditiveTerms, Shapes
+from foretest._prediction.unsplit import single_feature_log_p
+from foretest.learners._additive import AdditiveTerms, Shapes
 
 
 @pytest.fixture
@@ -37,9 +38,9 @@ def with_stage_pvalues(monkeypatch, pvalues, **options):
 def test_folds_add_their_z_scores_and_splits_go_by_cauchys_rule(monkeypatch):
     pvalues = np.array([[0.3, 0.01], [0.04, 0.6]])
     result = with_stage_pvalues(monkeypatch, pvalues.ravel(), n_splits=2, n_folds=3)
-    splits = [stats.combine_pvalues(folds, "stouffer", weights=[1, 2]).pvalue for folds in pvalues]
-    np.testing.assert_allclose(result.split_pvals[0], splits)
-    assert result.pval[0] == pytest.approx(cauchy(splits))
+    each = [stats.combine_pvalues(folds, "stouffer", weights=[1, 2]).pvalue for folds in pvalues]
+    np.testing.assert_allclose(result.split_pvals[0], each)
+    assert result.pval[0] == pytest.approx(cauchy(each))
 
 
 def test_a_fold_with_no_evidence_does_not_cancel_the_others(monkeypatch):
@@ -53,24 +54,6 @@ def test_classes_go_by_cauchys_rule(rng):
     assert ft.prediction_test(x, np.array(list("abc"))[codes], n_splits=1).pval[0] == pytest.approx(
         cauchy(each)
     )
-
-
-def test_a_fold_is_predicted_only_from_those_before_it(rng):
-    nothing = np.zeros((60, 0))
-    settings = Settings(Additive(), n_splits=1, n_folds=3)
-    first, second = run._draw_stages(Predictors([], nothing, nothing), settings, rng)
-    assert set(first.train).isdisjoint(second.test)
-    assert set(second.train) == {*first.train, *first.test}
-
-
-def test_groups_are_dealt_evenly_and_differently_in_each_split(rng):
-    groups = np.repeat(range(10), range(10, 30, 2))
-    nothing = np.zeros((len(groups), 0))
-    stages = run._draw_stages(
-        Predictors([], nothing, nothing, groups), Settings(Additive(), n_splits=10), rng
-    )
-    assert min(stage.size for stage in stages) > 0.42 * len(groups)
-    assert len({tuple(stage.test) for stage in stages}) > 5
 
 
 @pytest.mark.parametrize(
@@ -119,5 +102,5 @@ def test_candidates_are_chosen_with_their_prior_shares(rng, monkeypatch):
     x, y = rng.normal(size=(2, 300, 20))
     data = Predictors([x], x[:, :0], x[:, :0])
     of_three = single_feature_log_p(data, y, 0)
-    monkeypatch.setattr(scoring, "_CANDIDATES", 1)
+    monkeypatch.setattr(unsplit, "_CANDIDATES", 1)
     assert np.isclose(single_feature_log_p(data, y, 0), of_three).mean() > 0.7

@@ -10,29 +10,21 @@ from scipy import special
 
 from foretest._compute.parallel import Threads, scaled
 from foretest._prediction.conditioning import CovarianceTest
-from foretest._prediction.scoring import design_on_all, mse_ratio, single_feature_log_p
+from foretest._prediction.scoring import design_on_all, mse_ratio
 from foretest._prediction.settings import Predictors, Settings
+from foretest._prediction.splits import MIN_FOLD, TooFewObservationsError, draw_stages, require_rows
 from foretest._prediction.stage import Stage, StageResult, run_stage, with_given_learner
+from foretest._prediction.unsplit import single_feature_log_p
 from foretest._stats.multiple_testing import cauchy_combination
 from foretest._stats.status import Status
 
-MIN_FOLD = 10
-"""Limit: the observations in each part of a split."""
-MAX_CONDITIONS = 3000
-"""Speed: regressing out the columns of Z is cubic in their number."""
 _SINGLE_FEATURE_WEIGHT = 0.65
 """Tuned: the single features' share of Cauchy's rule, on the planted proteins of docs/performance.md."""
-_SIZE_JITTER = 3
-"""Tuned: groups are dealt by their size times a random factor from 1 to this, so that splits differ."""
 _MAX_LOG_P = -1e-9
 """Limit: a p-value of 1 has an infinite z-score, which would cancel the other folds."""
 _MIN_FITS_FOR_PROCESSES = 40
 """Speed: fewer fits do not repay starting the processes."""
 _TOO_FEW_GROUPS = "Too few groups, and too few observations within them, are left to test on."
-
-
-class TooFewObservationsError(ValueError):
-    """The test cannot hold its level on so few."""
 
 
 class Report:
@@ -147,7 +139,7 @@ def _split_fit_test(
     advance: Callable[[float], object],
 ) -> Report:
     """Test responses that have no missing value."""
-    stages = _draw_stages(data, settings, np.random.default_rng(seed))
+    stages = draw_stages(data, settings, np.random.default_rng(seed))
     report = Report(data, y, settings)
     settings, report.warning = with_given_learner(data, stages[0], settings)
     width = settings.learner.responses_per_task(len(y) // 2)
@@ -182,65 +174,6 @@ def _split_fit_test(
             both, np.array([1 - _SINGLE_FEATURE_WEIGHT, _SINGLE_FEATURE_WEIGHT])
         )
     return report
-
-
-def _draw_stages(data: Predictors, settings: Settings, rng: np.random.Generator) -> list[Stage]:
-    """For each split, deal the observations into folds, and predict each fold from those before it.
-
-    Each stage's p-value is then valid given the earlier ones, so their z-scores can be added. In ordinary
-    cross-validation the folds train on each other, and give correlated statistics.
-    """
-    size = len(data.given)
-    stages = []
-    for _ in range(settings.n_splits):
-        if data.groups is None:
-            fold = rng.permutation(size) % settings.n_folds
-        else:
-            fold = _deal_groups(data.groups, settings.n_folds, rng)
-        if (smallest := np.bincount(fold, minlength=settings.n_folds).min()) < MIN_FOLD:
-            whole = (
-                ""
-                if data.groups is None
-                else f" They are in {len(set(data.groups))} groups, which stay whole."
-            )
-            raise TooFewObservationsError(
-                f"Of {size} observations in {settings.n_folds} parts, one part has {smallest}, and the test "
-                f"needs {MIN_FOLD} in each.{whole}"
-            )
-        for step in range(1, settings.n_folds):
-            stages.append(
-                Stage(np.flatnonzero(fold < step), np.flatnonzero(fold == step), int(rng.integers(2**63)))
-            )
-    regressed_out = data.sets[0] if settings.null_is_linear else data.conditions
-    _require_rows(regressed_out.shape[1], min(stage.size for stage in stages))
-    if settings.predicts_all:
-        # No stage holds out the first fold of the first split. This one predicts it, but is not tested.
-        first = stages[0]
-        stages.append(Stage(np.setdiff1d(np.arange(size), first.train), first.train, first.seed))
-    return stages
-
-
-def _deal_groups(groups: np.ndarray, n_folds: int, rng: np.random.Generator) -> np.ndarray:
-    """Give each group to the emptiest fold, in a random order that lets the large ones go early."""
-    _, codes, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    filled = [0] * n_folds
-    fold = np.empty(len(sizes), int)
-    for group in np.argsort(-sizes * rng.uniform(1, _SIZE_JITTER, len(sizes))):
-        fold[group] = emptiest = filled.index(min(filled))
-        filled[emptiest] += int(sizes[group])
-    return np.asarray(rng.permutation(n_folds)[fold[codes]])
-
-
-def _require_rows(n_columns: int, n_rows: int) -> None:
-    """Refuse to condition on more than can be regressed out exactly."""
-    problem = f"The test conditions on {n_columns} columns, and"
-    if n_columns > MAX_CONDITIONS:
-        raise ValueError(f"{problem} the limit is {MAX_CONDITIONS}. Pass their leading components.")
-    if 2 * n_columns > n_rows:
-        raise TooFewObservationsError(
-            f"{problem} a part of the split has {n_rows} observations. It needs two for each column, or what "
-            "is tested could stand in for them. Pass their leading components."
-        )
 
 
 def _run(
@@ -287,7 +220,7 @@ def _gather(
 
 def _test_predictions(data: Predictors, y: np.ndarray, predictions: np.ndarray, settings: Settings) -> Report:
     """Test predictions made elsewhere. Their scale is unknown, so `r2` uses the best positive slope."""
-    _require_rows(max(data.conditions.shape[1], MIN_FOLD // 2), len(y))
+    require_rows(max(data.conditions.shape[1], MIN_FOLD // 2), len(y))
     design = design_on_all(data)
     test = CovarianceTest(design, y.astype(float))
     report = Report(data, y, settings)

@@ -1,0 +1,76 @@
+"""Which observations train a model, and which test it."""
+
+import numpy as np
+
+from foretest._prediction.settings import Predictors, Settings
+from foretest._prediction.stage import Stage
+
+MIN_FOLD = 10
+"""Limit: the observations in each part of a split."""
+MAX_CONDITIONS = 3000
+"""Speed: regressing out the columns of Z is cubic in their number."""
+_SIZE_JITTER = 3
+"""Tuned: groups are dealt by their size times a random factor from 1 to this, so that splits differ."""
+
+
+class TooFewObservationsError(ValueError):
+    """The test cannot hold its level on so few."""
+
+
+def draw_stages(data: Predictors, settings: Settings, rng: np.random.Generator) -> list[Stage]:
+    """For each split, deal the observations into folds, and predict each fold from those before it.
+
+    Each stage's p-value is then valid given the earlier ones, so their z-scores can be added. In ordinary
+    cross-validation the folds train on each other, and give correlated statistics.
+    """
+    size = len(data.given)
+    stages = []
+    for _ in range(settings.n_splits):
+        if data.groups is None:
+            fold = rng.permutation(size) % settings.n_folds
+        else:
+            fold = _deal_groups(data.groups, settings.n_folds, rng)
+        if (smallest := np.bincount(fold, minlength=settings.n_folds).min()) < MIN_FOLD:
+            whole = (
+                ""
+                if data.groups is None
+                else f" They are in {len(set(data.groups))} groups, which stay whole."
+            )
+            raise TooFewObservationsError(
+                f"Of {size} observations in {settings.n_folds} parts, one part has {smallest}, and the test "
+                f"needs {MIN_FOLD} in each.{whole}"
+            )
+        for step in range(1, settings.n_folds):
+            stages.append(
+                Stage(np.flatnonzero(fold < step), np.flatnonzero(fold == step), int(rng.integers(2**63)))
+            )
+    regressed_out = data.sets[0] if settings.null_is_linear else data.conditions
+    require_rows(regressed_out.shape[1], min(stage.size for stage in stages))
+    if settings.predicts_all:
+        # No stage holds out the first fold of the first split. This one predicts it, but is not tested.
+        first = stages[0]
+        stages.append(Stage(np.setdiff1d(np.arange(size), first.train), first.train, first.seed))
+    return stages
+
+
+def _deal_groups(groups: np.ndarray, n_folds: int, rng: np.random.Generator) -> np.ndarray:
+    """Give each group to the emptiest fold, in a random order that lets the large ones go early."""
+    _, codes, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    filled = [0] * n_folds
+    fold = np.empty(len(sizes), int)
+    for group in np.argsort(-sizes * rng.uniform(1, _SIZE_JITTER, len(sizes))):
+        fold[group] = emptiest = filled.index(min(filled))
+        filled[emptiest] += int(sizes[group])
+    return np.asarray(rng.permutation(n_folds)[fold[codes]])
+
+
+def require_rows(n_columns: int, n_rows: int) -> None:
+    """Refuse to condition on more than can be regressed out exactly."""
+    problem = f"The test conditions on {n_columns} columns, and"
+    if n_columns > MAX_CONDITIONS:
+        raise ValueError(f"{problem} the limit is {MAX_CONDITIONS}. Pass their leading components.")
+    if 2 * n_columns > n_rows:
+        raise TooFewObservationsError(
+            f"{problem} a part of the split has {n_rows} observations. It needs two for each column, or what "
+            "is tested could stand in for them. Pass their leading components."
+        )
