@@ -14,14 +14,14 @@ from foretest._prediction.scoring import design_on_all, mse_ratio
 from foretest._prediction.settings import Predictors, Settings
 from foretest._prediction.splits import MIN_FOLD, TooFewObservationsError, draw_stages, require_rows
 from foretest._prediction.stage import Stage, StageResult, run_stage, with_given_learner
-from foretest._prediction.unsplit import single_feature_log_p
+from foretest._prediction.unsplit import unsplit_log_p
 from foretest._stats.multiple_testing import cauchy_combination
 from foretest._stats.status import Status
 
-_SINGLE_FEATURE_WEIGHT = 0.65
-"""Tuned: the single features' share of Cauchy's rule, on the planted proteins of docs/performance.md."""
 _MAX_LOG_P = -1e-9
 """Limit: a p-value of 1 has an infinite z-score, which would cancel the other folds."""
+_MAX_PART_LOG_P = np.log(0.9)
+"""Tuned: a test that errs on the safe side is often near 1, where Cauchy's rule lets it outvote the others."""
 _MIN_FITS_FOR_PROCESSES = 40
 """Speed: fewer fits do not repay starting the processes."""
 _TOO_FEW_GROUPS = "Too few groups, and too few observations within them, are left to test on."
@@ -144,9 +144,9 @@ def _split_fit_test(
     settings, report.warning = with_given_learner(data, stages[0], settings)
     width = settings.learner.responses_per_task(len(y) // 2)
     blocks = [slice(first, first + width) for first in range(0, y.shape[1], width)]
-    singles = []
-    if settings.tests_single_features:
-        singles = [threads.submit(single_feature_log_p, data, y[:, block], seed) for block in blocks]
+    unsplit = []
+    if settings.tests_unsplit:
+        unsplit = [threads.submit(unsplit_log_p, data, y[:, block], seed) for block in blocks]
 
     responses = np.arange(y.shape[1])
     tasks = ((number, y[:, block], responses[block]) for block in blocks for number in range(len(stages)))
@@ -168,11 +168,10 @@ def _split_fit_test(
     report.log_p = cauchy_combination(report.split_log_p)
     report.mse_ratio = (ratio @ weights).mean(-1)
     report.mse_ratio_se = np.sqrt(error**2 @ weights**2).mean(-1)
-    if singles:
-        both = np.stack([report.log_p, np.hstack([single.result() for single in singles])], axis=-1)
-        report.log_p = cauchy_combination(
-            both, np.array([1 - _SINGLE_FEATURE_WEIGHT, _SINGLE_FEATURE_WEIGHT])
-        )
+    if unsplit:
+        parts, shares = zip(*(task.result() for task in unsplit), strict=True)
+        every = np.concatenate([np.hstack(parts), report.log_p[..., None]], axis=-1)
+        report.log_p = cauchy_combination(np.minimum(every, _MAX_PART_LOG_P), shares[0])
     return report
 
 

@@ -117,7 +117,7 @@ class Settings:
         return self.learner.is_foreign or bool(self.null_learner and self.null_learner.is_foreign)
 
     @property
-    def tests_single_features(self) -> bool:
-        """Whether each feature is also tested alone, which has the same null only in these cases."""
+    def tests_unsplit(self) -> bool:
+        """Whether components and single features are tested too, which has the same null only here."""
         is_plain = self.statistic == "covariance" and self.null_learner is None and self.loss != "huber"
         return is_plain and self.learner.fits_single_features

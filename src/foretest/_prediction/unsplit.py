@@ -2,38 +2,86 @@
 
 import numpy as np
 
+from foretest._prediction.components import Components, components
 from foretest._prediction.conditioning import CovarianceTest
 from foretest._prediction.fitting import beyond_curves, curve_features
 from foretest._prediction.scoring import design_on_all
 from foretest._prediction.settings import Predictors
+from foretest._stats.kernel_test import kernel_log_p
 from foretest.learners._additive import AdditiveTerms, Shapes
 from foretest.learners._protocol import Matrix, dense
 
+_WEIGHTS = {
+    "few": (0.2, 0.35, 0.25, 0.2),
+    "many": (0.15, 0.1, 0.55, 0.2),
+    "few cells": (0.91, 0.02, 0.05, 0.02),
+    "many cells": (0.28, 0.06, 0.6, 0.06),
+}
+"""Tuned on real antibodies and planted signals. In few cells, only a broad programme can be told from noise
+among thousands of genes. In many, programmes are found at any weight, and single genes are the hard case."""
+_FEW_AND_MANY_CELLS = (100, 1000)
+"""Tuned: between these, the weights move from the first to the second."""
 _CANDIDATES = 3
 """Speed: the single terms of each response that get the full covariance test."""
 _LOG_TINY = -30
 """Limit: below exp(-30), 1 - exp(-x) is x to 13 digits."""
 
 
-def single_feature_log_p(data: Predictors, y: np.ndarray, seed: int) -> np.ndarray:
-    """Return sets x responses of the best single term's log p-value, corrected for the search.
+def unsplit_log_p(data: Predictors, y: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return sets x responses x 3 log p-values, and sets x 1 x 4 weights for Cauchy's rule.
 
-    This trains nothing, so it uses all observations. Choosing one feature of thousands on half of them, and
-    testing it on the rest, finds a weak signal about two thirds as often. A term is one of the additive
-    learner's shapes, with prior share w, in one of m features. Its one-sided covariance test gives p, and
-    the result is 1 - exp(-b), where b = min(2 m p / w) is the weighted Bonferroni bound.
+    The tests are of the leading components, of all components alike, and of the best single term. The last
+    weight is that of the splits. Rows of one group are not independent, so groups have no test of components.
     """
     y = y.astype(float, order="F")
     design = design_on_all(data)
     curves = curve_features(data.conditions, len(y))
     own_terms = [] if curves is None else [y - beyond_curves(y, curves, design.overall, seed)]
     test = CovarianceTest(design, y, own_terms)
-    return np.array([_best_term(x, test, curves, seed) for x in data.sets])
+    log_p = np.full((len(data.sets), y.shape[1], 3), np.nan)
+    weights = np.tile(_WEIGHTS["many"], (len(data.sets), 1, 1))
+    for index, x in enumerate(data.sets):
+        terms = AdditiveTerms(x, test.overall.with_constant, has_curves=curves is None)
+        log_p[index, :, 2] = _best_term(x, terms, test, curves, seed)
+        if data.groups is None and terms.is_usable[0].any():
+            found = components(x, terms, np.random.default_rng(seed))
+            log_p[index, :, :2] = _along_components(found, test, curves, seed)
+            weights[index] = _weights(found.kind, len(y))
+    return log_p, weights
 
 
-def _best_term(x: Matrix, test: CovarianceTest, curves: Matrix | None, seed: int) -> np.ndarray:
+def _weights(kind: str, n_rows: int) -> np.ndarray:
+    if kind != "expression":
+        return np.array(_WEIGHTS[kind])
+    share = np.interp(np.log(n_rows), np.log(_FEW_AND_MANY_CELLS), [0, 1])
+    return np.asarray(np.array([1 - share, share]) @ [_WEIGHTS["few cells"], _WEIGHTS["many cells"]])
+
+
+def _along_components(
+    found: Components, test: CovarianceTest, curves: Matrix | None, seed: int
+) -> np.ndarray:
+    """Test with falling weights, and with even ones, which for few features is the F test."""
+    directions = found.directions.astype(float)
+    if curves is not None:
+        left = beyond_curves(directions, curves, test.overall, seed)
+        basis = test.overall.with_constant
+        directions = np.linalg.qr(left - basis @ (basis.T @ left))[0]
+    falling = found.eigenvalues / found.eigenvalues[0] if found.kind == "few" else found.falling_weights()
+    weights = np.array([falling, np.ones(len(falling))])
+    return kernel_log_p(directions, weights, test.residuals, test.overall.dof, test.overall.leverage)
+
+
+def _best_term(
+    x: Matrix, terms: AdditiveTerms, test: CovarianceTest, curves: Matrix | None, seed: int
+) -> np.ndarray:
+    """Return the best single term's log p-value, corrected for the search.
+
+    Choosing one feature of thousands on half of the rows, and testing it on the rest, finds a weak signal
+    about two thirds as often. A term is one of the additive learner's shapes, with prior share w, in one of
+    m features. Its one-sided covariance test gives p, and the result is 1 - exp(-b), where b = min(2 m p / w)
+    is the weighted Bonferroni bound.
+    """
     responses = np.arange(test.residuals.shape[1])
-    terms = AdditiveTerms(x, test.overall.with_constant, has_curves=curves is None)
     scores = terms.scores(terms.standardised(test.residuals)[0])
     # The plain scores only choose the candidates, whose tests then allow for uneven and skewed noise.
     priority = np.square(scores) + 2 * np.log(terms.shares, dtype=np.float32)[:, None, None]

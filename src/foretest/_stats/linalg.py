@@ -1,5 +1,7 @@
 """Orthonormal bases for tall matrices, from the eigenvectors of their small Gram matrix."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 _RELATIVE_CUTOFF = 1e-8  # Limit: a direction below 1e-4 of the longest has three right digits in float32.
@@ -9,6 +11,24 @@ def orthonormal_columns(columns: np.ndarray) -> np.ndarray:
     """Return the left singular vectors in float32, weakest first, without those that are rounding error."""
     precise = columns.astype(float)
     return np.asarray(precise @ orthonormalising(precise.T @ precise)[0], np.float32)
+
+
+def leading_singular_vectors(
+    forward: Callable[[np.ndarray], np.ndarray],
+    backward: Callable[[np.ndarray], np.ndarray],
+    loadings: np.ndarray,
+    n_steps: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a matrix M's left singular vectors U, `M'U` and the eigenvalues of `MM'`, weakest first.
+
+    This is subspace iteration from random `loadings`. `forward` multiplies by M, and `backward` by M'.
+    """
+    for _ in range(n_steps):
+        vectors = orthonormal_columns(forward(orthonormal_columns(loadings)))
+        loadings = backward(vectors)
+    eigenvalues, eigenvectors = np.linalg.eigh(loadings.T.astype(float) @ loadings)
+    rotation = eigenvectors.astype(np.float32)
+    return vectors @ rotation, loadings @ rotation, eigenvalues
 
 
 def orthonormalising(

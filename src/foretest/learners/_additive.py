@@ -14,7 +14,7 @@ from scipy import sparse, special
 
 from foretest._compute.jit import kernel
 from foretest._compute.products import column_sums, times, transposed_times
-from foretest._stats.linalg import orthonormal_columns
+from foretest._stats.linalg import leading_singular_vectors
 from foretest.learners._protocol import Learner, Matrix, Predict
 
 SHAPES = ("line", "step", "bump")
@@ -212,13 +212,10 @@ def principal_components(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the lines' orthonormal components, the features' inner products with them, and eigenvalues."""
     rank = min(most, int(terms.is_usable[0].sum()), terms.dof // 2)
-    loadings = rng.standard_normal((terms.gain.shape[1], rank), np.float32)
-    for _ in range(_N_POWER_STEPS):
-        components = orthonormal_columns(terms.fitted(orthonormal_columns(loadings)[None]))
-        loadings = terms.scores(components, 1)[0]
-    eigenvalues, eigenvectors = np.linalg.eigh(loadings.T.astype(float) @ loadings)
-    rotation = eigenvectors.astype(np.float32)
-    return components @ rotation, loadings @ rotation, eigenvalues
+    start = rng.standard_normal((terms.gain.shape[1], rank), np.float32)
+    return leading_singular_vectors(
+        lambda block: terms.fitted(block[None]), lambda block: terms.scores(block, 1)[0], start, _N_POWER_STEPS
+    )
 
 
 class AdditiveTerms:
@@ -242,7 +239,7 @@ class AdditiveTerms:
         self.n_usable = int(self.is_usable.any(0).sum())
         self.gain = (1 / np.sqrt(np.where(self.is_usable, left, np.inf))).astype(np.float32)
         if damping:
-            filled = column_sums(x, 0)
+            filled = self.shapes.filled
             lengths = filled / np.hypot(filled, damping) * np.hypot(1, damping / x.shape[0])
             self.gain *= lengths.astype(np.float32)
         self.trace = float(left[0] @ self.gain[0] ** 2)
@@ -288,6 +285,7 @@ class Shapes:
             variance = column_sums(x, 2) / rows - mean**2
         else:
             variance = column_sums(x - mean.astype(x.dtype), 2) / rows
+        self.filled, self.mean, self.variance = filled, mean, variance
         rounding = 4 * np.finfo(x.dtype).eps * mean
         is_usable = (filled >= _MIN_NONZERO) & (variance > rounding**2)
         gain = 1 / np.sqrt(np.where(is_usable, variance, np.inf))

@@ -1,0 +1,83 @@
+"""The broad directions in which the features vary beyond Z. They are found without the responses."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from foretest._compute.products import column_sums, times, transposed_times
+from foretest._stats.linalg import leading_singular_vectors
+from foretest.learners._additive import AdditiveTerms
+from foretest.learners._protocol import Matrix
+
+HALF_RANK = 6
+"""Tuned on four panels of PBMCs: the component that has half the weight of the first. 3 to 8 do as well."""
+_MAX_FEW = 64
+"""Speed: up to this many features, all directions are kept."""
+_N_COMPONENTS = 32
+"""Speed: the directions that are kept of more features."""
+_N_POWER_STEPS = 4
+"""Tuned on PBMCs: more steps of subspace iteration find no more antibodies."""
+_MAX_WEIGHT = 10.0
+"""Limit: relative to the median feature, so that one in another unit cannot take over."""
+
+
+class Components(NamedTuple):
+    """Orthonormal columns, the strongest first."""
+
+    directions: np.ndarray
+    eigenvalues: np.ndarray
+    kind: Literal["few", "many", "expression"]
+    """What the features are. Expression values are many, never negative, and often zero."""
+
+    def falling_weights(self, half_rank: float = HALF_RANK) -> np.ndarray:
+        """Weight them by rank. Their eigenvalues would leave little for any but the first."""
+        return 1 / (1 + np.square(np.arange(len(self.eigenvalues)) / half_rank))
+
+
+def components(x: Matrix, terms: AdditiveTerms, rng: np.random.Generator) -> Components:
+    """Return the principal components of the features' lines.
+
+    Genes are first weighted by `_gene_weights`. Among many features, each observation is scaled to length 1.
+    Its length is mostly noise, as in a shallow cell, and would otherwise become a component of its own.
+    """
+    line, gain = terms.matrices[0], terms.gain[0]
+    n_usable = int(terms.is_usable[0].sum())
+    centre = column_sums(line) / line.shape[0]
+    scale = np.ones((line.shape[0], 1), np.float32)
+    kind: Literal["few", "many", "expression"] = "few" if n_usable <= _MAX_FEW else "many"
+    if kind == "many":
+        if (x.data if sparse.issparse(x) else x).min() >= 0 and (terms.shapes.filled < x.shape[0]).any():
+            kind = "expression"
+            gain = gain * _gene_weights(terms)
+        scale = 1 / _row_lengths(line, centre, gain)[:, None]
+
+    def forward(loadings: np.ndarray) -> np.ndarray:
+        loadings = loadings * gain[:, None]
+        return terms.without_nuisance(scale * (times(line, loadings) - (centre @ loadings).astype(np.float32)))
+
+    def backward(scores: np.ndarray) -> np.ndarray:
+        scores = scale * scores
+        return np.asarray(gain[:, None] * (transposed_times(line, scores) - np.outer(centre, scores.sum(0))))
+
+    rank = min(n_usable if kind == "few" else _N_COMPONENTS, terms.dof // 2)
+    start = rng.standard_normal((len(gain), rank), np.float32)
+    scores, _, eigenvalues = leading_singular_vectors(forward, backward, start, _N_POWER_STEPS)
+    return Components(scores[:, ::-1], eigenvalues[::-1], kind)
+
+
+def _gene_weights(terms: AdditiveTerms) -> np.ndarray:
+    """Return each gene's variance over the root of its mean, relative to the median gene.
+
+    That is its spread times the root of its Fano factor, which favours the genes that mark cell types over
+    those that show only counting noise. It was chosen among about 20 weightings, on four panels of PBMCs.
+    """
+    weights = terms.shapes.variance / np.sqrt(terms.shapes.mean + 1e-300)
+    return np.asarray(np.minimum(weights / np.median(weights[terms.is_usable[0]]), _MAX_WEIGHT), np.float32)
+
+
+def _row_lengths(line: Matrix, centre: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    squared_gain = np.square(gain)
+    squares = line.power(2) @ squared_gain if sparse.issparse(line) else np.square(line) @ squared_gain
+    squares = squares - 2 * (line @ (centre * squared_gain).astype(np.float32)) + centre**2 @ squared_gain
+    return np.asarray(np.sqrt(np.maximum(squares, 1e-6 * squares.mean())), np.float32)

@@ -1,0 +1,171 @@
+"""How much of each antibody RNA could predict through cell size and background alone.
+
+Large, dying or sticky cells hold more of every antibody, and their RNA shows it. So an antibody that binds
+nothing still has a small `r2`, and must be tested against that floor and not against 0. The method is our
+own. Regressing on the other antibodies would not do: they hold biology, which would then enter each null
+antibody with its sign reversed.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from foretest._compute.products import column_sums, transposed_times
+from foretest._prediction.components import HALF_RANK, components
+from foretest._prediction.conditioning import NuisanceProjection, nuisance_terms
+from foretest._stats.tails import chi2_log_tail
+from foretest.learners._additive import AdditiveTerms
+from foretest.learners._protocol import Matrix
+
+MAX_CELLS = 4000
+"""Speed: the floor is a share of variance, which a sample of the cells gives well enough."""
+_MARGIN = 2.0
+"""Tuned on the isotypes of four PBMC panels: antibodies differ, so each estimate is doubled."""
+_MAX_ODDS = 2.0
+"""Tuned on the same: RNA explains at most two thirds of the background. More is taken for biology."""
+_MAX_OWN_ODDS = 0.35
+"""Tuned on the same: likewise for what antibodies do not have in common, since markers look like that too."""
+_MIN_STANDARD_ERRORS = 2
+"""Tuned: antibodies whose mean correlation is below this many standard errors share no background."""
+_CELLS_PER_COMPONENT = 50
+"""Tuned: more cells show more components."""
+_MIN_GENE_TOTAL = 50
+"""Limit: the slope of a gene with fewer counts is too skewed for the median."""
+_EFFECTIVE_DF = 10
+"""Derived: about `(sum w)^2 / sum w^2` for the weights w of the leading components."""
+_BISECTIONS = 60
+"""Speed: each halves the bracket of a chi-square quantile."""
+
+
+class Floor(NamedTuple):
+    """Shares of each antibody's variance beyond Z."""
+
+    background: np.ndarray
+    """What RNA could explain without any specific binding."""
+    explained: np.ndarray
+    """What its leading components do explain."""
+
+
+@dataclass(frozen=True)
+class Antibodies:
+    """A whole panel in some cells."""
+
+    values: np.ndarray
+    """NaN where an antibody was not measured."""
+    is_control: np.ndarray
+    log_depth: np.ndarray | None
+    """The log of total RNA counts, if the genes are normalised by it."""
+
+
+def background_floor(x: Matrix, z: np.ndarray, panel: Antibodies, rng: np.random.Generator) -> Floor:
+    """Return the larger of the floors from shared background and from cell size."""
+    projection = NuisanceProjection(nuisance_terms(z, slice(None), len(z)))
+    terms = AdditiveTerms(x, projection.with_constant, has_curves=False)
+    is_measured = ~np.isnan(panel.values)
+    floor = Floor(*np.zeros((2, len(panel.is_control))))
+    if not terms.is_usable.any():
+        return floor
+    found = components(x, terms, rng)
+    weights = found.falling_weights(max(HALF_RANK, len(z) / _CELLS_PER_COMPONENT))
+
+    values = np.where(is_measured, panel.values, 0).astype(float)
+    values = is_measured * (values - values.sum(0) / np.maximum(is_measured.sum(0), 1))
+    residuals = is_measured * projection.residuals(values)
+    varies = residuals.any(0)
+    lengths = np.linalg.norm(residuals[:, varies], axis=0)
+    residuals = residuals[:, varies] / lengths
+    along = found.directions.T @ residuals
+    by_chance = weights.sum() / projection.dof
+    # Zeros in place of missing values dilute each share by the share of cells that are measured.
+    measured = is_measured.mean(0)[varies]
+    explained = np.minimum((weights @ np.square(along) - by_chance) / (1 - by_chance) / measured, 1)
+
+    left = residuals - found.directions @ (weights[:, None] * along)
+    left /= np.sqrt(1 - (weights * (2 - weights)).sum() / projection.dof)
+    predicted = np.sqrt(weights)[:, None] * along
+    shared = _shared(left, predicted, explained, panel.is_control[varies], projection.dof, by_chance) / measured
+    floor.background[varies], floor.explained[varies] = np.minimum(shared, 1), explained
+    if panel.log_depth is not None and np.ptp(panel.log_depth):
+        depth = panel.log_depth - panel.log_depth.mean()
+        slopes = depth @ values[:, varies] / (depth @ depth)
+        by_size = _MARGIN * _total_beyond_size(x, found.directions, weights) * np.square(slopes / lengths)
+        floor.background[varies] = np.clip(by_size, floor.background[varies], 1)
+    return floor
+
+
+def _shared(
+    left: np.ndarray,
+    predicted: np.ndarray,
+    explained: np.ndarray,
+    is_control: np.ndarray,
+    dof: int,
+    by_chance: float,
+) -> np.ndarray:
+    """Return the floor from a background that antibodies share. All had residuals of length 1.
+
+    The reference antibodies are the controls, and the half of the panel that RNA explains least. In what RNA
+    has `left`, let c_j be antibody j's mean covariance with them, and c their own mean of it. One common
+    factor then makes up the share `s_j = c_j^2 / c` of antibody j. It is at least c_j here, since faint
+    antibodies were found to fit that better. The floor is s_j times the odds of the background's predictable
+    part against the rest. Those odds are the largest of three estimates:
+
+    - from what RNA has `predicted` of the reference antibodies in common;
+    - from the median antibody, which covers a background that differs between antibodies;
+    - from the controls.
+    """
+    if len(explained) < 3:
+        return np.zeros(len(explained))
+    is_reference = (explained <= np.median(explained)) | is_control
+    count = is_reference.sum()
+
+    def with_reference(values: np.ndarray) -> np.ndarray:
+        own = is_reference * np.square(values).sum(0)
+        return np.asarray((values.T @ values[:, is_reference].sum(1) - own) / (count - is_reference))
+
+    covariances = np.maximum(with_reference(left), 0)
+    common = with_reference(left)[is_reference].mean()
+    doubt = _MIN_STANDARD_ERRORS * np.sqrt(2 / (count * (count - 1) * dof))
+    if common <= doubt:
+        return np.zeros(len(explained))
+    shares = np.minimum(covariances * np.maximum(covariances / common, 1), 1 - explained) * (1 - doubt / common)
+    odds = [
+        min(_MARGIN * (with_reference(predicted)[is_reference].mean() / common - by_chance), _MAX_ODDS),
+        min(_MARGIN * np.median(explained) / common, _MAX_OWN_ODDS),
+        min(_MARGIN * explained[is_control].sum() / (shares[is_control].sum() + 1e-300), _MAX_ODDS),
+    ]
+    return np.asarray(max(*odds, 0) * shares)
+
+
+def _total_beyond_size(x: Matrix, directions: np.ndarray, weights: np.ndarray) -> float:
+    """Return the sum of squares by which programmes move log total RNA, in cells of one size.
+
+    A programme that raises the total lowers the share of every other gene by as much. So along each
+    direction, the median gene's slope in log share is minus that of the total.
+    """
+    normalised = x.expm1() if sparse.issparse(x) else np.expm1(x)
+    totals = column_sums(normalised)
+    is_common = totals >= _MIN_GENE_TOTAL
+    if not is_common.any():
+        return 0.0
+    slopes = transposed_times(normalised, directions)[is_common] * len(directions) / totals[is_common, None]
+    return float(weights @ np.square(np.median(slopes, axis=0)))
+
+
+def log_p_beyond(log_p: np.ndarray, floor: Floor, r2: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
+    """Turn log p-values against an `r2` of 0 into log p-values against the floor.
+
+    Each p-value is read as a chi-square statistic q, and judged by the noncentral chi-square whose
+    noncentrality is the floor times the number of cells. A test over donors, or one that is guarded against
+    outliers, gives less evidence than `n_cells * r2`. It counts as a test on `q / r2` cells.
+    """
+    known = np.nan_to_num(log_p)
+    low, high = np.zeros(log_p.shape), 4 * (_EFFECTIVE_DF - known)
+    for _ in range(_BISECTIONS):
+        q = (low + high) / 2
+        is_below = chi2_log_tail(q, _EFFECTIVE_DF) > known
+        low, high = np.where(is_below, q, low), np.where(is_below, high, q)
+    effective = np.minimum(n_cells, q / np.fmax(np.fmax(floor.explained, r2), 1e-300))
+    beyond = np.maximum(log_p, chi2_log_tail(q, _EFFECTIVE_DF, floor.background * effective))
+    return np.where(floor.background > 0, beyond, log_p)
