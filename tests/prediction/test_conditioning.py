@@ -12,6 +12,7 @@ from foretest._prediction.conditioning import (
     nuisance_terms,
     terms_suffice,
 )
+from foretest._stats.groups import mean_slope_z
 
 ALL = slice(None)
 
@@ -110,21 +111,29 @@ def slow_pvalue(y, f, terms, own, groups):
     fit = stats.zscore(hat(ones, terms) @ y)
     own = np.column_stack([own, fit**2, np.tanh(fit), np.tanh(3 * fit), np.exp(-(fit**2))])
     means = ones[:, None] if groups is None else np.eye(groups.max() + 1)[groups]
-    left = np.eye(len(y)) - hat(means, terms, own)
-    within = stats.norm.sf(slow_z(left @ y, left @ f, np.trace(left), np.diag(hat(means, terms))))
+    own_slopes = [means[:, [group]] * terms for group in range(means.shape[1])]
+    left = np.eye(len(y)) - hat(means, *own_slopes, own)
+    within = slow_z(left @ y, left @ f, np.trace(left), np.diag(hat(means, terms)))
     if groups is None:
-        return within
+        return stats.norm.sf(within)
+    e, g = left @ y, left @ f
+    damping = 20 * np.mean(g**2)
+    by_groups = mean_slope_z(means.T @ (e * g)[:, None], means.T @ g[:, None] ** 2, damping).item()
+    within = stats.norm.sf(min(within, by_groups))
+
+    # Only the first term is constant within groups. The others are taken beyond it.
     left = np.eye(len(y)) - hat(ones, terms, own)
     average = means.T / means.sum(0)[:, None]
-    leverage = np.diag(average @ hat(ones, terms) @ means)
+    on_first = hat(average @ ones, average @ terms[:, 0])
+    leverage = np.diag(on_first + average @ (hat(ones, terms) - hat(ones, terms[:, 0])) @ means)
     e, g = (average @ left @ values for values in (y, f))
-    between = stats.norm.sf(slow_z(e - e.mean(), g - g.mean(), np.sum(1 - leverage), leverage))
+    between = stats.norm.sf(slow_z(e - on_first @ e, g - on_first @ g, np.sum(1 - leverage), leverage))
     return stats.cauchy.sf(stats.cauchy.isf(np.minimum([within, between], 0.99)).mean())
 
 
-@pytest.mark.parametrize("n_groups", [None, 15])
+@pytest.mark.parametrize("n_groups", [None, 10])
 def test_the_covariance_test_agrees_with_its_definition(rng, n_groups):
-    groups = n_groups and rng.integers(n_groups, size=120)
+    groups = n_groups and np.r_[np.arange(90) % n_groups, rng.integers(3, size=30)]
     z = rng.normal(size=(120, 3))
     if n_groups:
         z[:, 0] = rng.normal(size=n_groups)[groups]

@@ -195,9 +195,11 @@ def test_losses(loss, expected):
 
 
 def test_copies_within_groups_do_not_narrow_the_interval(rng):
-    errors = rng.normal(size=(2, 50, 1))
-    alone = mse_ratio(*errors, CovarianceDesign(NOTHING, NOTHING[:50], None))
-    copied = mse_ratio(*np.repeat(errors, 6, axis=1), CovarianceDesign(NOTHING, NOTHING, np.arange(300) // 6))
+    errors = rng.normal(size=(2, 300, 1))
+    alone = mse_ratio(*errors, CovarianceDesign(NOTHING, NOTHING, None))
+    nothing = np.zeros((1800, 0))
+    copies = CovarianceDesign(nothing, nothing, np.arange(1800) // 6)
+    copied = mse_ratio(*np.repeat(errors, 6, axis=1), copies)
     np.testing.assert_allclose(copied, alone, rtol=0.02)
 
 

@@ -6,6 +6,7 @@ from scipy import stats
 
 from foretest._stats.bases import curve_basis, embedding_terms, membership
 from foretest._stats.comparisons import covariance_z, is_skewed, two_sample_z
+from foretest._stats.groups import mean_slope_z
 from foretest._stats.linalg import orthonormal_columns, orthonormalising
 from foretest._stats.multiple_testing import (
     adaptive_combination,
@@ -108,6 +109,25 @@ def test_the_covariance_test_against_a_slow_twin():
     expected = np.sign((residuals * predictions).sum(0)) * np.min(candidates, axis=1)
     np.testing.assert_allclose(covariance_z(residuals, predictions, 38, leverage), expected, rtol=2e-3)
     assert set(np.argmin(candidates, axis=1)) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("count", [3, 12])
+def test_the_mean_slope_has_students_t_less_an_allowance_for_skew(count):
+    slopes = np.random.default_rng(0).normal(size=(count, 40)) + np.linspace(-1, 4, 40)
+    t = stats.ttest_1samp(slopes, 0).statistic
+    left_skew = (20 - count * stats.skew(slopes)) / (10 + count)
+    widening = np.clip(1 + left_skew * np.maximum(t, 0) / (3 * np.sqrt(count)), 1, 2)
+    # A group whose predictions do not vary is left out.
+    squares = np.vstack([np.full((count, 40), 7.0), np.zeros(40)])
+    z = mean_slope_z(np.vstack([7 * slopes, np.zeros(40)]), squares, np.ones(40))
+    np.testing.assert_allclose(stats.norm.sf(z), stats.t.sf(t / widening, count - 1))
+
+
+def test_tiny_groups_add_no_degrees_of_freedom():
+    slopes = np.random.default_rng(0).normal(1, 1, (20, 10))
+    squares = np.where(np.arange(20) < 3, 1e3, 1e-6)[:, None]
+    alone = mean_slope_z(slopes[:3] * squares[:3], squares[:3], 1.0)
+    np.testing.assert_allclose(mean_slope_z(slopes * squares, squares, 1.0), alone, atol=1e-3)
 
 
 def test_a_permutation_pvalue_is_neither_0_nor_1():

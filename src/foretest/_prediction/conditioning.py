@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import cached_property
 from itertools import chain, islice
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import sparse, special
 
 from foretest._stats.bases import group_means, membership
 from foretest._stats.comparisons import covariance_z
+from foretest._stats.groups import mean_slope_z
 from foretest._stats.linalg import orthonormalising
 from foretest._stats.multiple_testing import cauchy_combination
 
@@ -42,6 +44,14 @@ _MIN_DOF = 4
 """Limit: no test is made with fewer residual degrees of freedom."""
 _MIN_DOF_FOR_RESET = 40
 """Tuned: the four RESET terms take at most a tenth of the degrees of freedom."""
+MIN_TESTED_GROUPS = 3
+"""Limit: two groups give one degree of freedom, and a p-value that rests wholly on normal slopes."""
+_ROWS_FOR_HALF_WEIGHT = 20
+"""Tuned: a group of this size counts half as much as a very large one. It moves power, not the level."""
+_MAX_GROUPS_WITH_OWN_FIT = 30
+"""Speed: with more groups, a fit that they share hardly correlates their covariances."""
+_MIN_SHARE_BETWEEN = 0.5
+"""Tuned: a term with more of its variance between groups than within is regressed out of their means."""
 
 Rows = np.ndarray | slice
 
@@ -158,7 +168,7 @@ class NuisanceProjection:
         sizes = np.array([len(terms)]) if members is None else members.sum(1)
         mean_leverage = 1 / len(terms) if members is None else members.T @ (1 / sizes)
         self.leverage = mean_leverage + np.square(self.basis).sum(1)
-        self.dof = len(terms) - len(sizes) - self.basis.shape[1]
+        self.dof: float = len(terms) - len(sizes) - self.basis.shape[1]
         self._own_terms: list[np.ndarray] = []
 
     @property
@@ -178,17 +188,42 @@ class NuisanceProjection:
     def residuals(self, values: np.ndarray) -> np.ndarray:
         """Return what the terms leave; a column is exactly 0 where that is only rounding."""
         centred = self._centred(values)
-        left = centred - self.basis @ (self.basis.T @ centred)
+        left = self._beyond_terms(centred)
         for term in self._own_terms:
             left -= term * np.einsum("ij,ij->j", term, left)
         rounding = _ROUNDING * (np.square(centred).sum(0) + _ROUNDING * np.square(values).sum(0))
         left[:, np.square(left).sum(0) <= rounding] = 0
         return np.asarray(left)
 
+    def _beyond_terms(self, centred: np.ndarray) -> np.ndarray:
+        return np.asarray(centred - self.basis @ (self.basis.T @ centred))
+
     def _centred(self, values: np.ndarray) -> np.ndarray:
         if self._members is None:
             return np.asarray(values - values.mean(0, dtype=float))
         return np.asarray(values - self._members.T @ group_means(self._members, values))
+
+
+class WithinGroups(NuisanceProjection):
+    """Also gives each of a few groups its own slopes, on as many of the first terms as its rows support.
+
+    Slopes on Z differ between groups, and the errors of a shared fit would correlate their covariances.
+    """
+
+    def __init__(self, terms: np.ndarray, members: sparse.csr_array) -> None:
+        super().__init__(terms, members)
+        is_few = members.shape[0] <= _MAX_GROUPS_WITH_OWN_FIT
+        self._fits = [
+            (rows, NuisanceProjection(terms[rows, : len(rows) // _ROWS_PER_TERM]).basis)
+            for rows in (np.split(members.indices, members.indptr[1:-1]) if is_few else [])
+        ]
+        self.dof -= max(sum(basis.shape[1] for _, basis in self._fits) - self.basis.shape[1], 0)
+
+    def _beyond_terms(self, centred: np.ndarray) -> np.ndarray:
+        left = super()._beyond_terms(centred)
+        for rows, basis in self._fits:
+            left[rows] -= basis @ (basis.T @ left[rows])
+        return left
 
 
 class CovarianceDesign:
@@ -197,8 +232,26 @@ class CovarianceDesign:
     def __init__(self, z: np.ndarray, terms: np.ndarray, groups: np.ndarray | None) -> None:
         self.overall = NuisanceProjection(terms)
         self.members = None if groups is None else membership(groups)
-        self.within = None if groups is None else NuisanceProjection(terms, self.members)
+        self.within = None if groups is None else WithinGroups(terms, self.members)
         self.has_reset = len(_non_binary(z)) > 1 and self.overall.dof >= _MIN_DOF_FOR_RESET
+
+    @cached_property
+    def between(self) -> NuisanceProjection:
+        """The projection of the groups' means, on the terms that vary mostly between groups.
+
+        The overall fit has removed those too, but it lets large groups set the slopes for small ones. Of the
+        other terms, each uses up the share of a degree of freedom that lies between groups.
+        """
+        assert self.members is not None
+        sizes = self.members.sum(1)
+        means = group_means(self.members, self.overall.basis)
+        shares, directions = np.linalg.eigh(means.T @ (sizes[:, None] * means))
+        means = means @ directions
+        is_between = shares > _MIN_SHARE_BETWEEN
+        projection = NuisanceProjection(means[:, is_between] * np.sqrt(sizes.sum()))
+        projection.leverage += sizes * np.square(means[:, ~is_between]).sum(1)
+        projection.dof = len(sizes) - projection.leverage.sum()
+        return projection
 
 
 class CovarianceTest:
@@ -214,8 +267,8 @@ class CovarianceTest:
     tanh(v), tanh(3v) and exp(-v^2). These catch a mean that is a curve in a sum of columns. The idea is that
     of Ramsey's RESET (1969); the curves are our choice.
 
-    Observations of a group are not independent. So one test is made within groups and another on the means
-    of the groups, and Cauchy's rule combines the two.
+    Observations of a group are not independent, so groups are then the unit. One test takes a covariance
+    within each group, and another takes the groups' means. Cauchy's rule combines the two.
     """
 
     def __init__(self, design: CovarianceDesign, y: np.ndarray, own_terms: Sequence[np.ndarray] = ()) -> None:
@@ -224,26 +277,51 @@ class CovarianceTest:
             fit = design.overall.basis @ (design.overall.basis.T @ (y - y.mean(0)))
             fit /= fit.std(0) + 1e-300
             own += [fit * fit, np.tanh(fit), np.tanh(3 * fit), np.exp(-fit * fit)]
-        self._members = design.members
+        self._design = design
+        self._y = y
         self.overall = design.overall.extended(own)
         self.residuals = self.overall.residuals(y)
         self._within = self.overall if design.within is None else design.within.extended(own)
         self._within_residuals = self.residuals if design.within is None else self._within.residuals(y)
 
     def log_p(self, predictions: np.ndarray) -> np.ndarray:
-        """Return log p-values, or NaN if too few degrees of freedom are left."""
-        z = np.full((predictions.shape[1], 2), np.nan)
-        if self._within.dof >= _MIN_DOF:
-            left = self._within.residuals(predictions)
-            z[:, 0] = covariance_z(self._within_residuals, left, self._within.dof, self._within.leverage)
-        if self._members is None:
-            return np.asarray(special.log_ndtr(-z[:, 0]))
-        # The leverage of each group's mean. A term that is constant within groups uses up a whole group.
-        sizes = self._members.sum(1)
-        term_means = group_means(self._members, self.overall.basis)
-        leverage = sizes * (np.square(term_means).sum(1) + 1 / sizes.sum())
-        if (dof := len(sizes) - leverage.sum()) >= _MIN_DOF:
-            y_means = group_means(self._members, self.residuals)
-            f_means = group_means(self._members, self.overall.residuals(predictions))
-            z[:, 1] = covariance_z(y_means - y_means.mean(0), f_means - f_means.mean(0), dof, leverage)
-        return cauchy_combination(special.log_ndtr(-z))
+        """Return log p-values, or NaN if too few degrees of freedom or groups are left."""
+        if (members := self._design.members) is None:
+            z = _z(self.overall, self._y, self.residuals, predictions, self.overall.residuals(predictions))
+            return np.asarray(special.log_ndtr(-z))
+        left = self._within.residuals(predictions)
+        between = self._z_between(members, predictions)
+        # Where either side is constant within groups, the test of their means has all the weight.
+        is_flat = ~left.any(0) & ~np.isnan(between)
+        is_flat |= ~self._within_residuals.any(0) & self.residuals.any(0)
+        within = np.where(is_flat, np.nan, self._z_within(members, left))
+        return cauchy_combination(special.log_ndtr(-np.column_stack([within, between])))
+
+    def _z_within(self, members: sparse.csr_array, left: np.ndarray) -> np.ndarray:
+        """Return the weaker of a t test over the groups' slopes, and the test that counts rows.
+
+        The second holds where rare values are missing from every group, so that the slopes agree by chance.
+        """
+        if np.count_nonzero(members.sum(1) > 1) < MIN_TESTED_GROUPS or self._within.dof < _MIN_DOF:
+            return np.full(left.shape[1], np.nan)
+        by_rows = covariance_z(self._within_residuals, left, self._within.dof, self._within.leverage)
+        damping = _ROWS_FOR_HALF_WEIGHT * np.square(left).mean(0)
+        covariances = members @ (self._within_residuals * left)
+        return np.asarray(np.minimum(by_rows, mean_slope_z(covariances, members @ np.square(left), damping)))
+
+    def _z_between(self, members: sparse.csr_array, predictions: np.ndarray) -> np.ndarray:
+        between = self._design.between
+        if between.dof < _MIN_DOF:
+            return np.full(predictions.shape[1], np.nan)
+        residuals = between.residuals(group_means(members, self.residuals))
+        left = between.residuals(group_means(members, self.overall.residuals(predictions)))
+        return _z(between, group_means(members, self._y), residuals, group_means(members, predictions), left)
+
+
+def _z(
+    projection: NuisanceProjection, y: np.ndarray, residuals: np.ndarray, f: np.ndarray, left: np.ndarray
+) -> np.ndarray:
+    """Test independent rows. `residuals` and `left` are what the projection leaves of `y` and `f`."""
+    if projection.dof < _MIN_DOF:
+        return np.full(f.shape[1], np.nan)
+    return covariance_z(residuals, left, projection.dof, projection.leverage)

@@ -6,16 +6,20 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from foretest._prediction.conditioning import CovarianceDesign, CovarianceTest, nuisance_terms
+from foretest._prediction.conditioning import (
+    MIN_TESTED_GROUPS,
+    CovarianceDesign,
+    CovarianceTest,
+    nuisance_terms,
+)
 from foretest._prediction.fitting import Fit
 from foretest._prediction.settings import Predictors, Settings
 from foretest._stats.bases import group_means
 from foretest._stats.comparisons import is_skewed, paired_z, ranks, two_sample_z
+from foretest._stats.groups import ratio_variance
 
 _MIN_PROBABILITY = 1e-3
 """Limit: keeps the cross-entropy finite for a learner that predicts 0 or 1."""
-_MIN_GROUPS_FOR_INTERVAL = 5
-"""Limit: fewer groups give no usable variance between them."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,11 @@ class HeldOutTest:
             return self._on_gradient.log_p(signal)
         log_p = self._compare_losses(fit, statistic)
         if self.settings.null_learner and not self.settings.null_is_linear:
-            by_mean = self._compare_losses(fit, "paired_t") if statistic == "rank_sum" else log_p
+            by_mean = self._compare_losses(fit, "paired_t")
+            if self.design.members is not None:
+                # The other two statistics have a normal tail, which is too light for a few groups.
+                return np.asarray(np.maximum(log_p, by_mean))
+            by_mean = by_mean if statistic == "rank_sum" else log_p
         else:
             by_mean = self._on_gradient.log_p(signal)
             if statistic == "rank_sum":
@@ -72,7 +80,7 @@ class HeldOutTest:
         both = [self.loss(self.null.predictions), self.loss(fit.predictions)]
         if self.settings.null_learner and self.design.members is not None:
             both = [group_means(self.design.members, losses) for losses in both]
-        if len(both[0]) < 2:
+        if len(both[0]) < MIN_TESTED_GROUPS:
             return np.full(self.y.shape[1], np.nan)
         if statistic == "paired_t":
             return np.asarray(special.log_ndtr(-paired_z(*both)))
@@ -103,15 +111,15 @@ class HeldOutTest:
 def mse_ratio(
     null: np.ndarray, errors: np.ndarray, design: CovarianceDesign
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return R = sum(errors^2) / sum(null^2), and its standard error by the delta method."""
+    """Return R = sum(errors^2) / sum(null^2), and its standard error, which allows for groups."""
     total = np.square(null).sum(0)
     ratio = np.where(total > 0, np.square(errors).sum(0) / (total + 1e-300), 1)
     influence = np.square(errors) - ratio * np.square(null)
-    variance = np.square(influence).sum(0)
-    if design.members is not None and (count := design.members.shape[0]) >= _MIN_GROUPS_FOR_INTERVAL:
-        clustered = np.square(design.members @ influence).sum(0) * count / (count - 1)
-        variance = np.maximum(variance, clustered)
-    return ratio, np.where(total > 0, np.sqrt(variance), 0) / (total + 1e-300)
+    error = np.where(total > 0, np.linalg.norm(influence, axis=0), 0) / (total + 1e-300)
+    if (members := design.members) is not None and members.shape[0] > 1:
+        by_groups = ratio_variance(members @ np.where(total > 0, influence, 0), members @ np.square(null))
+        error = np.maximum(error, np.sqrt(by_groups))
+    return ratio, error
 
 
 def design_on_all(data: Predictors) -> CovarianceDesign:

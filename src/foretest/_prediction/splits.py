@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from foretest._prediction.conditioning import MIN_TESTED_GROUPS
 from foretest._prediction.settings import Predictors, Settings
 from foretest._prediction.stage import Stage
+from foretest._stats.status import Status
 
 MIN_FOLD = 10
 """Limit: the observations in each part of a split."""
@@ -11,10 +13,20 @@ MAX_CONDITIONS = 3000
 """Speed: regressing out the columns of Z is cubic in their number."""
 _SIZE_JITTER = 3
 """Tuned: groups are dealt by their size times a random factor from 1 to this, so that splits differ."""
+_ENOUGH_HELD_OUT = 12
+"""Tuned: two thirds of the groups are held out, up to this many, since t needs degrees of freedom."""
 
 
 class TooFewObservationsError(ValueError):
     """The test cannot hold its level on so few."""
+
+    status = Status.TOO_FEW_OBSERVATIONS
+
+
+class TooFewGroupsError(TooFewObservationsError):
+    """Groups are the unit, however many observations they have."""
+
+    status = Status.TOO_FEW_DONORS
 
 
 def draw_stages(data: Predictors, settings: Settings, rng: np.random.Generator) -> list[Stage]:
@@ -54,14 +66,30 @@ def draw_stages(data: Predictors, settings: Settings, rng: np.random.Generator) 
 
 
 def _deal_groups(groups: np.ndarray, n_folds: int, rng: np.random.Generator) -> np.ndarray:
-    """Give each group to the emptiest fold, in a random order that lets the large ones go early."""
+    """Give each group to the emptiest fold with a place, in a random order that lets large ones go early."""
     _, codes, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    filled = [0] * n_folds
+    places = _groups_in_folds(len(sizes), n_folds)
+    left = dict(enumerate(places))
+    # Less than one observation, to break ties.
+    filled = (rng.random(n_folds) / len(groups)).tolist()
     fold = np.empty(len(sizes), int)
     for group in np.argsort(-sizes * rng.uniform(1, _SIZE_JITTER, len(sizes))):
-        fold[group] = emptiest = filled.index(min(filled))
-        filled[emptiest] += int(sizes[group])
-    return np.asarray(rng.permutation(n_folds)[fold[codes]])
+        fold[group] = emptiest = min((each for each in left if left[each]), key=filled.__getitem__)
+        filled[emptiest] += sizes[group] / places[emptiest]
+        left[emptiest] -= 1
+    return np.asarray(fold[codes])
+
+
+def _groups_in_folds(count: int, n_folds: int) -> list[int]:
+    """Return the number of groups in each fold. The first only trains, and so can do with one."""
+    if count < (needed := 1 + MIN_TESTED_GROUPS * (n_folds - 1)):
+        remedy = "Lower n_folds." if count > MIN_TESTED_GROUPS else "To describe these, test each alone."
+        raise TooFewGroupsError(
+            f"There are {count} groups, and a test that speaks of other groups needs {needed}: one to train "
+            f"on, and {MIN_TESTED_GROUPS} in each held-out part. {remedy}"
+        )
+    first = min(count // n_folds, max(count // 3, count - _ENOUGH_HELD_OUT), count - needed + 1)
+    return [first, *(len(part) for part in np.array_split(range(count - first), n_folds - 1))]
 
 
 def require_rows(n_columns: int, n_rows: int) -> None:

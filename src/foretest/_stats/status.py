@@ -24,6 +24,7 @@ class Status(IntEnum):
     LEARNER_FAILED = 9
     NO_GENES = 10
     CONTROL = 11
+    TOO_FEW_DONORS = 12
 
     @property
     def label(self) -> str:
