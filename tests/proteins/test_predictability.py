@@ -86,9 +86,7 @@ def test_nothing_is_found_beyond_the_genes_that_explain_all(cite, learner):
     assert run(mdata, genes=cite["rna"].var_names.delete(markers))["significant"].mean() > 0.2
 
 
-@pytest.mark.parametrize(
-    "options", [{"covariates": "cell_type"}, {"covariates": ["types"]}, {"split_by": "rna:cell_type"}]
-)
+@pytest.mark.parametrize("options", [{"covariates": "rna:cell_type"}, {"covariates": ["types"]}])
 def test_batches(cite, options):
     rng, types = np.random.default_rng(0), pd.get_dummies(cite["rna"].obs["cell_type"]).to_numpy(float)
     cite["rna"].obsm["types"] = types

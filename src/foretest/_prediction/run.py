@@ -24,7 +24,7 @@ _MAX_LOG_P = -1e-9
 """Limit: a p-value of 1 has an infinite z-score, which would cancel the other folds."""
 _MIN_FITS_FOR_PROCESSES = 40
 """Speed: fewer fits do not repay starting the processes."""
-_TOO_FEW_GROUPS = "Too few groups, and too few observations within them, are left to test on."
+_TOO_FEW_LEFT = "Too few groups or observations are left to test on, once the given columns are allowed for."
 
 
 class Report:
@@ -41,6 +41,8 @@ class Report:
         """Sets x observations x responses, each the mean over the fits that did not train on it."""
         self.n_observations = (~np.isnan(y)).sum(0)
         self.status = np.where(self.n_observations < 2, Status.TOO_FEW_OBSERVATIONS, Status.CONSTANT)
+        self.too_few = Status.TOO_FEW_OBSERVATIONS if data.groups is None else Status.TOO_FEW_DONORS
+        """The status of a response that leaves too few degrees of freedom."""
         self.failures: dict[int, str] = {}
         self.refusal: str | None = None
         """Why there were too few observations."""
@@ -71,12 +73,15 @@ class Report:
         """Take in the report on some of the responses, which have these rows."""
         for name in ("log_p", "split_log_p", "mse_ratio", "mse_ratio_se"):
             getattr(self, name)[:, responses] = getattr(part, name)
+        self.mse_ratio[np.isnan(self.log_p)] = np.nan
         for importance, measured in zip(self.importance, part.importance, strict=True):
             importance[:, responses] = measured
         if self.predictions.size:
             self.predictions[:, rows[:, None], responses] = part.predictions
         self.failures |= {int(responses[column]): message for column, message in part.failures.items()}
-        self.status[responses] = Status.TESTED
+        self.status[responses] = np.where(np.isnan(part.log_p).all(0), part.too_few, Status.TESTED)
+        if (self.status == part.too_few).any():
+            self.refusal = self.refusal or _TOO_FEW_LEFT
         self.status[list(self.failures)] = Status.LEARNER_FAILED
         self.warning = self.warning or part.warning
 
@@ -114,7 +119,7 @@ def report_on(
                 step(1)
             report.insert(part, rows, responses)
         except TooFewObservationsError as refusal:
-            report.status[responses] = Status.TOO_FEW_OBSERVATIONS
+            report.status[responses] = refusal.status
             report.refusal = report.refusal or str(refusal)
             step(1)
     return report
@@ -206,8 +211,6 @@ def _gather(
         for index, predicted in enumerate(result.predictions):
             report.predictions[index][np.ix_(stages[number].test, result.responses)] += predicted
         advance(len(result.responses) / (len(stages) * len(report.status)))
-    if not report.failures and np.isnan(statistics[0]).all():
-        raise TooFewObservationsError(_TOO_FEW_GROUPS)
     for array in (np.moveaxis(statistics, 2, -1), *report.importance, report.predictions):
         array[..., list(report.failures)] = np.nan
     if settings.wants_predictions:
@@ -225,8 +228,6 @@ def _test_predictions(data: Predictors, y: np.ndarray, predictions: np.ndarray, 
     test = CovarianceTest(design, y.astype(float))
     report = Report(data, y, settings)
     report.log_p[:] = test.log_p(predictions.astype(float))
-    if np.isnan(report.log_p).all():
-        raise TooFewObservationsError(_TOO_FEW_GROUPS)
     report.split_log_p[:] = report.log_p[..., None]
     left = test.overall.residuals(predictions.astype(float))
     slope = np.maximum((left * test.residuals).sum(0), 0) / (np.square(left).sum(0) + 1e-300)
