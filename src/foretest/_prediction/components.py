@@ -54,7 +54,9 @@ def components(x: Matrix, terms: AdditiveTerms, rng: np.random.Generator) -> Com
 
     def forward(loadings: np.ndarray) -> np.ndarray:
         loadings = loadings * gain[:, None]
-        return terms.without_nuisance(scale * (times(line, loadings) - (centre @ loadings).astype(np.float32)))
+        return terms.without_nuisance(
+            scale * (times(line, loadings) - (centre @ loadings).astype(np.float32))
+        )
 
     def backward(scores: np.ndarray) -> np.ndarray:
         scores = scale * scores

@@ -33,6 +33,8 @@ class Report:
     def __init__(self, data: Predictors, y: np.ndarray, settings: Settings) -> None:
         n_sets = len(data.sets)
         self.log_p, self.mse_ratio, self.mse_ratio_se = np.full((3, n_sets, y.shape[1]), np.nan)
+        self.r2_total = np.full((n_sets, y.shape[1]), np.nan)
+        """The share of all held-out variance that X and Z predict together."""
         self.split_log_p = np.full((n_sets, y.shape[1], settings.n_splits), np.nan)
         widths = [x.shape[1] if settings.wants_importance else 0 for x in data.sets]
         self.importance = [np.full((width, y.shape[1]), np.nan) for width in widths]
@@ -71,9 +73,9 @@ class Report:
 
     def insert(self, part: Report, rows: np.ndarray, responses: np.ndarray) -> None:
         """Take in the report on some of the responses, which have these rows."""
-        for name in ("log_p", "split_log_p", "mse_ratio", "mse_ratio_se"):
+        for name in ("log_p", "split_log_p", "mse_ratio", "mse_ratio_se", "r2_total"):
             getattr(self, name)[:, responses] = getattr(part, name)
-        self.mse_ratio[np.isnan(self.log_p)] = np.nan
+        self.mse_ratio[np.isnan(self.log_p)] = self.r2_total[np.isnan(self.log_p)] = np.nan
         for importance, measured in zip(self.importance, part.importance, strict=True):
             importance[:, responses] = measured
         if self.predictions.size:
@@ -150,7 +152,7 @@ def _split_fit_test(
     width = settings.learner.responses_per_task(len(y) // 2)
     blocks = [slice(first, first + width) for first in range(0, y.shape[1], width)]
     unsplit = []
-    if settings.tests_unsplit:
+    if settings.tests_unsplit and settings.wants_pvalues:
         unsplit = [threads.submit(unsplit_log_p, data, y[:, block], seed) for block in blocks]
 
     responses = np.arange(y.shape[1])
@@ -173,11 +175,19 @@ def _split_fit_test(
     report.log_p = cauchy_combination(report.split_log_p)
     report.mse_ratio = (ratio @ weights).mean(-1)
     report.mse_ratio_se = np.sqrt(error**2 @ weights**2).mean(-1)
+    if settings.wants_predictions:
+        report.r2_total[:] = [_r2_total(y, predictions) for predictions in report.predictions]
     if unsplit:
         parts, shares = zip(*(task.result() for task in unsplit), strict=True)
         every = np.concatenate([np.hstack(parts), report.log_p[..., None]], axis=-1)
         report.log_p = cauchy_combination(np.minimum(every, _MAX_PART_LOG_P), shares[0])
     return report
+
+
+def _r2_total(y: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+    is_held_out = ~np.isnan(predictions).all(1)
+    errors = np.square(y[is_held_out] - predictions[is_held_out]).sum(0, dtype=float)
+    return np.asarray(1 - errors / (max(is_held_out.sum(), 1) * y.var(0, dtype=float)))
 
 
 def _run(
@@ -233,4 +243,5 @@ def _test_predictions(data: Predictors, y: np.ndarray, predictions: np.ndarray, 
     report.mse_ratio[:], report.mse_ratio_se[:] = mse_ratio(
         test.residuals, test.residuals - slope * left, design
     )
+    report.r2_total[:] = 1 - np.square(test.residuals - slope * left).sum(0) / (test.overall.dof * y.var(0))
     return report

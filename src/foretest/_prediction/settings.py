@@ -19,6 +19,7 @@ Statistic = Literal["covariance", "paired_t", "t", "rank_sum"]
 Loss = Literal["squared", "huber", "cross_entropy", "hinge"]
 DISCRETE_LOSSES = ("cross_entropy", "hinge")
 MAX_STAGES = 1000
+N_SPLITS = 5
 
 
 class SupportsFitPredict(Protocol):
@@ -60,12 +61,14 @@ class Settings:
 
     learner: Learner
     statistic: Statistic = "covariance"
-    n_splits: int = 5
+    n_splits: int = N_SPLITS
     null_learner: Learner | None = None
     loss: Loss = "squared"
     n_folds: int = 2
     n_permutations: int | None = None
     wants_importance: bool = False
+    wants_pvalues: bool = True
+    """Without, only the splits run, which is enough for `r2`."""
     wants_predictions: bool = False
     predicts_all: bool = False
     """Whether one more fit ensures that every observation has a held-out prediction."""

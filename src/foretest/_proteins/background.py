@@ -6,7 +6,6 @@ own. Regressing on the other antibodies would not do: they hold biology, which w
 antibody with its sign reversed.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -48,51 +47,59 @@ class Floor(NamedTuple):
     """What its leading components do explain."""
 
 
-@dataclass(frozen=True)
-class Antibodies:
-    """A whole panel in some cells."""
+class Background:
+    """A whole panel in some cells, with NaN where an antibody was not measured. `z` is conditioned on.
 
-    values: np.ndarray
-    """NaN where an antibody was not measured."""
-    is_control: np.ndarray
-    log_depth: np.ndarray | None
-    """The log of total RNA counts, if the genes are normalised by it."""
+    `depth` holds log total RNA and the expression of all genes, if that is log1p of normalised counts.
+    """
 
+    def __init__(
+        self,
+        proteins: np.ndarray,
+        is_control: np.ndarray,
+        z: np.ndarray,
+        depth: tuple[np.ndarray, sparse.csr_array] | None,
+    ) -> None:
+        self._projection = NuisanceProjection(nuisance_terms(z, slice(None), len(z)))
+        is_measured = ~np.isnan(proteins)
+        values = np.where(is_measured, proteins, 0).astype(float)
+        values = is_measured * (values - values.sum(0) / np.maximum(is_measured.sum(0), 1))
+        residuals = is_measured * self._projection.residuals(values)
+        self._varies = residuals.any(0)
+        lengths = np.linalg.norm(residuals[:, self._varies], axis=0)
+        self._residuals = residuals[:, self._varies] / lengths
+        self._is_control = is_control[self._varies]
+        # Zeros in place of missing values dilute each share of variance by as much.
+        self._measured = is_measured.mean(0)[self._varies]
+        self._size = None
+        if depth is not None and np.ptp(depth[0]):
+            centred = depth[0] - depth[0].mean()
+            slopes = centred @ values[:, self._varies] / (centred @ centred)
+            self._size = np.square(slopes / lengths) / self._measured, depth[1].expm1()
 
-def background_floor(x: Matrix, z: np.ndarray, panel: Antibodies, rng: np.random.Generator) -> Floor:
-    """Return the larger of the floors from shared background and from cell size."""
-    projection = NuisanceProjection(nuisance_terms(z, slice(None), len(z)))
-    terms = AdditiveTerms(x, projection.with_constant, has_curves=False)
-    is_measured = ~np.isnan(panel.values)
-    floor = Floor(*np.zeros((2, len(panel.is_control))))
-    if not terms.is_usable.any():
+    def floor(self, x: Matrix, rng: np.random.Generator) -> Floor:
+        """Return the larger of the floors from shared background and from cell size, for the genes `x`."""
+        floor = Floor(*np.zeros((2, len(self._varies))))
+        terms = AdditiveTerms(x, self._projection.with_constant, has_curves=False)
+        if not terms.is_usable.any() or not self._varies.any():
+            return floor
+        found = components(x, terms, rng)
+        weights = found.falling_weights(max(HALF_RANK, x.shape[0] / _CELLS_PER_COMPONENT))
+        dof = self._projection.dof
+        along = found.directions.T @ self._residuals
+        by_chance = weights.sum() / dof
+        explained = np.minimum((weights @ np.square(along) - by_chance) / (1 - by_chance) / self._measured, 1)
+        left = self._residuals - found.directions @ (weights[:, None] * along)
+        left /= np.sqrt(1 - (weights * (2 - weights)).sum() / dof)
+        predicted = np.sqrt(weights)[:, None] * along
+        background = _shared(left, predicted, explained, self._is_control, dof, by_chance) / self._measured
+        if self._size is not None:
+            sensitivity, normalised = self._size
+            moved = _total_beyond_size(normalised, found.directions, weights)
+            background = np.maximum(background, _MARGIN * sensitivity * moved)
+        floor.background[self._varies] = np.minimum(background, 1)
+        floor.explained[self._varies] = explained
         return floor
-    found = components(x, terms, rng)
-    weights = found.falling_weights(max(HALF_RANK, len(z) / _CELLS_PER_COMPONENT))
-
-    values = np.where(is_measured, panel.values, 0).astype(float)
-    values = is_measured * (values - values.sum(0) / np.maximum(is_measured.sum(0), 1))
-    residuals = is_measured * projection.residuals(values)
-    varies = residuals.any(0)
-    lengths = np.linalg.norm(residuals[:, varies], axis=0)
-    residuals = residuals[:, varies] / lengths
-    along = found.directions.T @ residuals
-    by_chance = weights.sum() / projection.dof
-    # Zeros in place of missing values dilute each share by the share of cells that are measured.
-    measured = is_measured.mean(0)[varies]
-    explained = np.minimum((weights @ np.square(along) - by_chance) / (1 - by_chance) / measured, 1)
-
-    left = residuals - found.directions @ (weights[:, None] * along)
-    left /= np.sqrt(1 - (weights * (2 - weights)).sum() / projection.dof)
-    predicted = np.sqrt(weights)[:, None] * along
-    shared = _shared(left, predicted, explained, panel.is_control[varies], projection.dof, by_chance) / measured
-    floor.background[varies], floor.explained[varies] = np.minimum(shared, 1), explained
-    if panel.log_depth is not None and np.ptp(panel.log_depth):
-        depth = panel.log_depth - panel.log_depth.mean()
-        slopes = depth @ values[:, varies] / (depth @ depth)
-        by_size = _MARGIN * _total_beyond_size(x, found.directions, weights) * np.square(slopes / lengths)
-        floor.background[varies] = np.clip(by_size, floor.background[varies], 1)
-    return floor
 
 
 def _shared(
@@ -100,7 +107,7 @@ def _shared(
     predicted: np.ndarray,
     explained: np.ndarray,
     is_control: np.ndarray,
-    dof: int,
+    dof: float,
     by_chance: float,
 ) -> np.ndarray:
     """Return the floor from a background that antibodies share. All had residuals of length 1.
@@ -129,7 +136,9 @@ def _shared(
     doubt = _MIN_STANDARD_ERRORS * np.sqrt(2 / (count * (count - 1) * dof))
     if common <= doubt:
         return np.zeros(len(explained))
-    shares = np.minimum(covariances * np.maximum(covariances / common, 1), 1 - explained) * (1 - doubt / common)
+    shares = np.minimum(covariances * np.maximum(covariances / common, 1), 1 - explained) * (
+        1 - doubt / common
+    )
     odds = [
         min(_MARGIN * (with_reference(predicted)[is_reference].mean() / common - by_chance), _MAX_ODDS),
         min(_MARGIN * np.median(explained) / common, _MAX_OWN_ODDS),
@@ -138,13 +147,12 @@ def _shared(
     return np.asarray(max(*odds, 0) * shares)
 
 
-def _total_beyond_size(x: Matrix, directions: np.ndarray, weights: np.ndarray) -> float:
+def _total_beyond_size(normalised: sparse.csr_array, directions: np.ndarray, weights: np.ndarray) -> float:
     """Return the sum of squares by which programmes move log total RNA, in cells of one size.
 
     A programme that raises the total lowers the share of every other gene by as much. So along each
     direction, the median gene's slope in log share is minus that of the total.
     """
-    normalised = x.expm1() if sparse.issparse(x) else np.expm1(x)
     totals = column_sums(normalised)
     is_common = totals >= _MIN_GENE_TOTAL
     if not is_common.any():

@@ -1,4 +1,4 @@
-"""The ways to say which genes are meant: names, columns of `var`, and scanpy's ranked markers."""
+"""The ways to say which genes and proteins are meant: names, columns of `var`, and scanpy's markers."""
 
 import logging
 from collections.abc import Mapping
@@ -16,11 +16,44 @@ from foretest._proteins.run import EVERY_GROUP, GeneChoice, in_any_group
 logger = logging.getLogger(__name__)
 
 MAX_SETS = 500
+ALL_PROTEINS = "proteins"
 _MAX_MARKERS = 100
 """Limit: how many of a group's top genes `"markers"` means."""
 _MAX_MARKER_QVALUE = 0.05
 """Limit: the usual adjusted p-value up to which a raised gene is a marker."""
 _ALIASES = {"variable": "highly_variable", "markers": "rank_genes_groups"}
+
+
+def given_proteins(given: Any, found: Modalities, protein_mod: str) -> tuple[Any, np.ndarray]:
+    """Split `given` into its genes, or `None`, and a boolean for each protein.
+
+    `"proteins"` is the whole panel. A name such as CD4 is the gene if there is one, and `"prot:CD4"` the protein.
+    """
+    is_given = np.zeros(len(found.protein_names), bool)
+    if given is None or isinstance(given, Mapping | pd.DataFrame):
+        return given, is_given
+    values = list(given) if pd.api.types.is_list_like(given) else [given]
+    taken = {*found.genes.index, *found.genes.columns}
+    rest = []
+    for value in values:
+        if not isinstance(value, str) or value in taken:
+            rest.append(value)
+        elif value == ALL_PROTEINS:
+            is_given[:] = True
+        elif value in found.protein_names:
+            is_given[found.protein_names.get_loc(value)] = True
+        elif value.startswith((f"{protein_mod}:", "prot:")):
+            is_given |= found.protein_mask("given", [value.split(":", 1)[1]])
+        else:
+            rest.append(value)
+    if not is_given.any():
+        return given, is_given
+    return (rest[0] if len(rest) == 1 else rest or None), is_given
+
+
+def named_as_controls(proteins: pd.Index) -> np.ndarray:
+    """Recognise isotype controls by name. IgG alone may be an antibody against the cells' own IgG."""
+    return np.asarray(proteins.astype(str).str.contains("isotype|control|ctrl", case=False))
 
 
 class GeneChooser:

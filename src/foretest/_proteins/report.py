@@ -83,8 +83,10 @@ def with_significance(
         table["is_control"] = table["protein"].isin(controls)
         control_r2 = table["r2"].where(table["is_control"])
         table["control_r2"] = control_r2.groupby([table["group"], table["gene_set"]]).transform("max")
-        is_above = table["r2_low"] > np.fmax(table["control_r2"], 0)
+        is_above = table["thinned_r2_low"] > np.fmax(table["control_r2"], 0)
         table["exceeds_controls"] = table["significant"] & ~table["is_control"] & is_above
+    else:
+        table = table.drop(columns="thinned_r2_low")
     drivers = table.loc[table["significant"], KEYS].merge(drivers, on=KEYS)
     top = drivers.groupby(KEYS).head(_N_TOP_GENES).groupby(KEYS)["gene"].agg(", ".join).to_dict()
     table["top_genes"] = [top.get(row, "") for row in table[KEYS].itertuples(index=False, name=None)]

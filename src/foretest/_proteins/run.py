@@ -10,12 +10,10 @@ import numpy as np
 import pandas as pd
 
 from foretest._compute.parallel import Threads, scaled
-from foretest._prediction.run import Report, report_on
-from foretest._prediction.settings import Predictors, Settings
 from foretest._proteins.cells import Cells
+from foretest._proteins.panel import Batch, Panel
 from foretest._proteins.report import KEYS, coexpression_modules, driver_tables
 from foretest._stats.status import Status, status_labels
-from foretest.learners._protocol import as_features, dense
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +22,8 @@ GeneChoice = dict[str, np.ndarray]
 """Ascending positions among the genes for each group, or under `EVERY_GROUP` for all alike."""
 GIVEN = "given"
 """The label under which the given genes are stored, and tested beside modules."""
-_COLUMNS = [*KEYS, "log_p", "r2", "r2_low", "r2_high", "split_spread", "n_cells", "n_genes", "status"]
+_NUMBERS = ["log_p", "r2", "r2_low", "r2_high", "r2_total", "background_r2", "thinned_r2_low", "split_spread"]
+_COLUMNS = [*KEYS, *_NUMBERS, "n_cells", "n_genes", "status"]
 
 
 @dataclass(frozen=True)
@@ -64,47 +63,6 @@ def in_any_group(choice: GeneChoice) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Panel:
-    """Which antibodies are tested, and how."""
-
-    wanted: np.ndarray
-    is_control: np.ndarray
-    settings: Settings
-    seed: int
-    keeps_predictions_of: str | None = None
-
-    def reports(
-        self,
-        cells: Cells,
-        sets: list[np.ndarray],
-        given: np.ndarray,
-        threads: Threads,
-        advance: Callable[[float], object],
-    ) -> Iterator[tuple[np.ndarray, Predictors, Report]]:
-        """Test the markers given all controls, and then each control given the others."""
-        controls = np.flatnonzero(self.is_control)
-        markers = np.flatnonzero(self.wanted & ~self.is_control)
-        batches = [proteins for proteins in (markers, *controls[:, None]) if len(proteins)]
-        rna = cells.expression
-        matrices = [as_features(rna if len(genes) == rna.shape[1] else rna[:, genes]) for genes in sets]
-        given_values = dense(rna[:, given])
-        for proteins in batches:
-            y = cells.proteins[:, proteins]
-            imputed = None if cells.imputed is None else cells.imputed[:, proteins]
-            if imputed is not None:
-                y = np.where(np.isnan(imputed), np.nan, y)
-            data = Predictors(
-                matrices, given_values, cells.conditions(np.setdiff1d(controls, proteins)), cells.donors
-            )
-            step = scaled(advance, 1 / len(batches))
-            if sets:
-                yield proteins, data, report_on(data, y, self.settings, self.seed, threads, step, imputed)
-            else:
-                step(1)
-                yield proteins, data, Report(data, y, self.settings)
-
-
-@dataclass(frozen=True)
 class PanelResult:
     """All groups' results, with proteins and genes by name."""
 
@@ -134,13 +92,14 @@ def run_panel(
         for asked, given in hypotheses:
             sets = {label: genes for label, genes in asked.items() if len(genes) or cells.imputed is not None}
             step = scaled(advance, len(rows) / len(hypotheses))
-            for proteins, data, report in panel.reports(own, list(sets.values()), given, threads, step):
+            for batch in panel.batches(own, list(sets.values()), given, threads, step):
+                proteins, report = batch.proteins, batch.report
                 shared = {"protein": proteins, "group": group, "n_cells": report.n_observations}
-                tables += [pd.DataFrame(shared | columns) for columns in _columns(report, asked, sets)]
+                tables += [pd.DataFrame(shared | columns) for columns in _columns(batch, asked, sets)]
                 failures += list(report.failures.values()) * len(sets)
                 warning = warning or report.warning
-                if panel.settings.wants_predictions:
-                    parts = driver_tables(data, report, sets, proteins, threads)
+                if panel.wants_drivers:
+                    parts = driver_tables(batch.data, report, sets, proteins, threads)
                     driver_parts += [part.assign(group=group) for part in parts]
                 if predictions is not None and kept in sets:
                     predictions[np.ix_(rows, proteins)] = report.predictions[list(sets).index(kept)]
@@ -159,15 +118,16 @@ def run_panel(
 
 
 def _columns(
-    report: Report, labels: Iterable[str], tested: dict[str, np.ndarray]
+    batch: Batch, labels: Iterable[str], tested: dict[str, np.ndarray]
 ) -> Iterator[dict[str, object]]:
     """Yield the table's columns for each gene set: first the empty ones, and then those that were tested."""
     for label in labels:
         if label not in tested:
             yield {"gene_set": label, "n_genes": 0, "status": Status.NO_GENES.label}
+    report = batch.report
     status = np.where(report.status == Status.TOO_FEW_OBSERVATIONS, Status.TOO_FEW_CELLS, report.status)
     low, high = report.r2_interval
-    numbers = {"log_p": report.log_p, "r2": report.r2, "r2_low": low, "r2_high": high}
+    numbers = {"log_p": report.log_p, "r2": report.r2, "r2_low": low, "r2_high": high} | batch.columns
     numbers["split_spread"] = report.split_scores.std(-1)
     for index, (label, genes) in enumerate(tested.items()):
         described = {"gene_set": label, "n_genes": len(genes), "status": status_labels(status)}

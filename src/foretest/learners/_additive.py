@@ -214,7 +214,10 @@ def principal_components(
     rank = min(most, int(terms.is_usable[0].sum()), terms.dof // 2)
     start = rng.standard_normal((terms.gain.shape[1], rank), np.float32)
     return leading_singular_vectors(
-        lambda block: terms.fitted(block[None]), lambda block: terms.scores(block, 1)[0], start, _N_POWER_STEPS
+        lambda block: terms.fitted(block[None]),
+        lambda block: terms.scores(block, 1)[0],
+        start,
+        _N_POWER_STEPS,
     )
 
 

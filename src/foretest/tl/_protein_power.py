@@ -14,10 +14,12 @@ from anndata import AnnData
 from foretest._compute.parallel import threads
 from foretest._inputs.arguments import read_rng, require_count
 from foretest._inputs.types import Seed
-from foretest._prediction.settings import LearnerChoice, Settings
+from foretest._prediction.settings import N_SPLITS, LearnerChoice, Settings
 from foretest._proteins.cells import Cells
-from foretest._proteins.run import Panel, run_panel
-from foretest._proteins.stored import stored_cells, stored_gene_sets, stored_modalities
+from foretest._proteins.panel import Panel
+from foretest._proteins.read_genes import named_as_controls
+from foretest._proteins.run import run_panel
+from foretest._proteins.stored import has_rna_totals, stored_cells, stored_gene_sets, stored_modalities
 from foretest._store.reader import read_run
 from foretest._store.records import POWER, PROTEINS
 from foretest._store.writer import Result, Target
@@ -104,8 +106,12 @@ def protein_power(
     panel = Panel(
         wanted,
         is_control,
-        Settings(chosen, params["statistic"], int(params["n_splits"])),
+        found.protein_names.isin(params.get("given_proteins", [])),
+        is_control | named_as_controls(found.protein_names) if params.get("background") else None,
+        Settings(chosen, params["statistic"], int(params.get("n_splits", N_SPLITS))),
         int(generator.integers(2**63)),
+        saves_splits="n_splits" not in params,
+        has_rna_totals=has_rna_totals(data),
     )
 
     def sample(group: str, n_cells: int, rng: np.random.Generator) -> Cells:

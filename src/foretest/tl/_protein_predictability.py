@@ -16,12 +16,13 @@ from foretest._compute.parallel import progress, threads
 from foretest._inputs.arguments import as_names, read_rng, require_count
 from foretest._inputs.types import Mask, Seed
 from foretest._prediction.run import failure_notice
-from foretest._prediction.settings import LearnerChoice, Settings, Statistic
+from foretest._prediction.settings import N_SPLITS, LearnerChoice, Settings, Statistic
+from foretest._proteins.panel import Panel
 from foretest._proteins.read import CiteData, CiteSelection, find_modalities, read_cells
-from foretest._proteins.read_genes import MAX_SETS, GeneChooser
+from foretest._proteins.read_genes import MAX_SETS, GeneChooser, given_proteins, named_as_controls
 from foretest._proteins.report import by_protein, with_significance
-from foretest._proteins.run import GeneSets, Panel, run_panel
-from foretest._proteins.stored import add_inputs, add_proteins
+from foretest._proteins.run import GeneSets, run_panel
+from foretest._proteins.stored import add_inputs, add_proteins, has_rna_totals
 from foretest._stats.multiple_testing import Correction, check_error_control
 from foretest._store.records import PROTEINS
 from foretest._store.writer import Result, Target
@@ -45,6 +46,8 @@ def protein_predictability(
     given: str | ArrayLike | pd.DataFrame | Mapping[str, Sequence[str]] | None = None,
     covariates: str | Sequence[str] | None = None,
     controls: Mask = None,
+    background: bool = True,
+    sample_key: str | None = None,
     split_by: str | None = None,
     n_modules: int | None = None,
     size_factors: str | None = "auto",
@@ -54,7 +57,7 @@ def protein_predictability(
     mask_obs: Mask = None,
     learner: LearnerChoice = "additive",
     statistic: Statistic = "covariance",
-    n_splits: int = 5,
+    n_splits: int | None = None,
     imputed: str | pd.DataFrame | None = None,
     predictions: bool | str = False,
     correction: Correction = "bh",
@@ -65,7 +68,7 @@ def protein_predictability(
     table_key: str | None = None,
     copy: bool = False,
 ) -> MuData | AnnData | None:
-    """Test whether RNA predicts each protein in held-out cells, beyond depth, covariates and given genes.
+    """Test whether RNA predicts each protein, beyond depth, background, covariates and what is given.
 
     Parameters
     ----------
@@ -82,14 +85,18 @@ def protein_predictability(
         also serves. Several are a list of such keys, a categorical column of `var`, or a dict of sets, in
         which a set may be a dict by cell type.
     given
-        One set, or a dict by cell type, that the null may use. Its genes are taken out of `genes`.
+        What the null may use: one set of genes, or a dict by cell type, which is taken out of `genes`. A list
+        may name proteins too, as `"prot:CD4"` where a gene has the same name. `"proteins"` is all others.
     covariates
         Columns of `obs` or entries of `obsm` to condition on, such as batch.
     controls
-        The isotype controls: names, or a boolean column of the proteins' `var`. Each protein is conditioned
-        on them and compared with them.
-    split_by
-        The column of `obs` with donors, which are then held out whole.
+        The isotype controls: names, or a boolean column of the proteins' `var`. They help to measure the
+        background, and each protein is compared with them at their brightness.
+    background
+        Whether RNA must explain more of a protein than cell size and the panel's shared background could.
+    sample_key, split_by
+        The column of `obs` with donors, under either name. The p-value is then about donors that the model
+        has not seen. It needs four donors.
     n_modules
         Cuts `genes`, without any group's `given`, into up to this many co-expression modules to test.
     size_factors
@@ -100,8 +107,10 @@ def protein_predictability(
         The proteins to test: names, booleans, or a boolean column of their `var`.
     mask_obs
         The cells to use: a boolean column of `obs`, or booleans.
-    learner, statistic, n_splits
-        As in `prediction_test`. The paper has `"xgboost"`, `"rank_sum"` and 5, with `correction="by"`.
+    learner, statistic
+        As in `prediction_test`. The paper has `"xgboost"` and `"rank_sum"`, with `correction="by"`.
+    n_splits
+        The number of random splits. By default 5, but fewer for the default test of over 2,500 cells.
     imputed
         Your own predictions, to test in place of a learner: a layer of the proteins, or a table of cells x
         proteins. It must be NaN, or have no row, for each cell whose proteins its model has seen.
@@ -151,16 +160,24 @@ def protein_predictability(
             "out."
         )
     chosen = as_learner("learner", learner, width=len(found.gene_columns), loss="squared")
+    splits = N_SPLITS if n_splits is None else n_splits
     settings = Settings(
-        chosen, statistic, n_splits, wants_predictions=imputed is None, predicts_all=bool(predictions)
+        chosen, statistic, splits, wants_predictions=imputed is None, predicts_all=bool(predictions)
     )
+    if sample_key is not None and split_by not in (None, sample_key):
+        raise ValueError(
+            f"sample_key={sample_key!r} and split_by={split_by!r} both name the donor. Pass one."
+        )
+    given, is_given = given_proteins(given, found, protein_mod)
     is_control = (
         np.zeros(len(found.protein_names), bool)
         if controls is None
         else found.protein_mask("controls", controls)
     )
     wanted = np.ones(len(is_control), bool) if mask_var is None else found.protein_mask("mask_var", mask_var)
-    selection = CiteSelection(groupby, as_names(covariates), split_by, size_factors, layer, protein_layer)
+    selection = CiteSelection(
+        groupby, as_names(covariates), sample_key or split_by, size_factors, layer, protein_layer
+    )
     data = read_cells(found, selection, mask_obs, imputed)
     generator, stored_rng = read_rng(rng)
     seed = int(generator.integers(2**63))
@@ -182,7 +199,19 @@ def protein_predictability(
     kept = next(iter(gene_sets.sets)) if predictions is True else predictions or None
     if kept is not None and kept not in gene_sets.sets:
         raise KeyError(f"predictions={predictions!r} is not among the gene sets {list(gene_sets.sets)}.")
-    panel = Panel(wanted, is_control, settings, seed, kept)
+    panel = Panel(
+        wanted,
+        is_control,
+        is_given,
+        is_control | named_as_controls(found.protein_names) if background else None,
+        settings,
+        seed,
+        saves_splits=n_splits is None,
+        has_rna_totals=has_rna_totals(data),
+        thinning_alpha=alpha if getattr(data, "has_protein_counts", True) else None,
+        wants_drivers=imputed is None,
+        keeps_predictions_of=kept,
+    )
     names = (found.protein_names, found.genes.index)
     with threads(n_jobs) as pool, progress("Testing proteins", len(data.barcodes)) as advance:
         study = run_panel(data.cells, data.groups, gene_sets, panel, names, pool, advance)
@@ -197,7 +226,9 @@ def protein_predictability(
         "protein_mod": found.obsm_key or protein_mod,
         "learner": describe(learner) if imputed is None else "imputed",
         "statistic": statistic,
-        "n_splits": int(n_splits),
+        "n_splits": None if n_splits is None else int(n_splits),
+        "background": bool(background),
+        "given_proteins": list(found.protein_names[is_given]) or None,
         "n_modules": n_modules,
         "predictions": kept,
         "correction": correction,
