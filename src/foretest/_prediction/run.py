@@ -21,7 +21,7 @@ from foretest._stats.status import Status
 _MAX_LOG_P = -1e-9
 """Limit: a p-value of 1 has an infinite z-score, which would cancel the other folds."""
 _MAX_PART_LOG_P = np.log(0.9)
-"""Tuned: a test that errs on the safe side is often near 1, where Cauchy's rule lets it outvote the others."""
+"""Tuned: a cautious test is often near 1, where Cauchy's rule would let it outvote the others."""
 _MIN_FITS_FOR_PROCESSES = 40
 """Speed: fewer fits do not repay starting the processes."""
 _TOO_FEW_LEFT = "Too few groups or observations are left to test on, once the given columns are allowed for."
@@ -153,7 +153,10 @@ def _split_fit_test(
     blocks = [slice(first, first + width) for first in range(0, y.shape[1], width)]
     unsplit = []
     if settings.tests_unsplit and settings.wants_pvalues:
-        unsplit = [threads.submit(unsplit_log_p, data, y[:, block], seed) for block in blocks]
+        unsplit = [
+            threads.submit(unsplit_log_p, data, y[:, block], seed, settings.are_antibodies)
+            for block in blocks
+        ]
 
     responses = np.arange(y.shape[1])
     tasks = ((number, y[:, block], responses[block]) for block in blocks for number in range(len(stages)))

@@ -67,11 +67,12 @@ class Settings:
     n_folds: int = 2
     n_permutations: int | None = None
     wants_importance: bool = False
-    wants_pvalues: bool = True
-    """Without, only the splits run, which is enough for `r2`."""
     wants_predictions: bool = False
     predicts_all: bool = False
     """Whether one more fit ensures that every observation has a held-out prediction."""
+    wants_pvalues: bool = True
+    """Without, only the splits run, which is enough for `r2`."""
+    are_antibodies: bool = False
     given_learner: Learner | None = None
     """Stands in for a `learner` that cannot be fitted to the given features alone."""
 

@@ -21,13 +21,17 @@ _WEIGHTS = {
 among thousands of genes. In many, programmes are found at any weight, and single genes are the hard case."""
 _FEW_AND_MANY_CELLS = (100, 1000)
 """Tuned: between these, the weights move from the first to the second."""
+_PREFERENCE_FOR_RAISED = 0.7
+"""Tuned on four panels of PBMCs. From 0.4 on, the gain is about the same."""
 _CANDIDATES = 3
 """Speed: the single terms of each response that get the full covariance test."""
 _LOG_TINY = -30
 """Limit: below exp(-30), 1 - exp(-x) is x to 13 digits."""
 
 
-def unsplit_log_p(data: Predictors, y: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def unsplit_log_p(
+    data: Predictors, y: np.ndarray, seed: int, are_antibodies: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """Return sets x responses x 3 log p-values, and sets x 1 x 4 weights for Cauchy's rule.
 
     The tests are of the leading components, of all components alike, and of the best single term. The last
@@ -46,6 +50,8 @@ def unsplit_log_p(data: Predictors, y: np.ndarray, seed: int) -> tuple[np.ndarra
         if data.groups is None and terms.is_usable[0].any():
             found = components(x, terms, np.random.default_rng(seed))
             log_p[index, :, :2] = _along_components(found, test, curves, seed)
+            if are_antibodies and found.kind == "expression":
+                log_p[index, :, 0] = np.minimum(log_p[index, :, 0] - _log_prior_weight(found, test), 0)
             weights[index] = _weights(found.kind, len(y))
     return log_p, weights
 
@@ -69,6 +75,19 @@ def _along_components(
     falling = found.eigenvalues / found.eigenvalues[0] if found.kind == "few" else found.falling_weights()
     weights = np.array([falling, np.ones(len(falling))])
     return kernel_log_p(directions, weights, test.residuals, test.overall.dof, test.overall.leverage)
+
+
+def _log_prior_weight(found: Components, test: CovarianceTest) -> np.ndarray:
+    """Favour an antibody that is raised in a minority of cells over one that is lowered there.
+
+    The weight is `1 + a tanh(s)`, where s is the skewness of the fit. Turning all residuals over leaves the
+    statistic as it is and turns s over, so the weight averages 1, and the weighted p-value holds. It spends
+    the error rate unevenly on the two sides, as FAB tests do.
+    """
+    fit = found.directions * found.falling_weights() @ (found.directions.T @ test.residuals)
+    squares = np.square(fit)
+    skewness = (squares * fit).mean(0) / (squares.mean(0) ** 1.5 + 1e-300)
+    return np.asarray(np.log1p(_PREFERENCE_FOR_RAISED * np.tanh(skewness)))
 
 
 def _best_term(

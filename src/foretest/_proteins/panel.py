@@ -79,7 +79,7 @@ class Panel:
         threads: Threads,
         advance: Callable[[float], object],
     ) -> Batch:
-        settings = self.settings
+        settings = replace(self.settings, are_antibodies=True)
         if self.saves_splits and settings.tests_unsplit and cells.donors is None:
             n_splits = min(-(-2 * _CELLS_TO_HOLD_OUT // len(cells.levels)), N_SPLITS)
             settings = replace(settings, n_splits=n_splits)
@@ -115,7 +115,7 @@ class Panel:
     def _floor(
         self, cells: Cells, data: Predictors, proteins: np.ndarray, report: Report, threads: Threads
     ) -> Floor:
-        """Use the whole panel, so that `wanted` changes no result. Given antibodies are their own allowance."""
+        """Use the whole panel, so that `wanted` changes no result. One that is given has no floor."""
         assert self.is_isotype is not None
         if self.is_given[proteins].all() or np.isnan(report.log_p).all():
             return Floor(*np.zeros((2, *report.log_p.shape)))

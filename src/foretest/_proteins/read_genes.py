@@ -27,7 +27,7 @@ _ALIASES = {"variable": "highly_variable", "markers": "rank_genes_groups"}
 def given_proteins(given: Any, found: Modalities, protein_mod: str) -> tuple[Any, np.ndarray]:
     """Split `given` into its genes, or `None`, and a boolean for each protein.
 
-    `"proteins"` is the whole panel. A name such as CD4 is the gene if there is one, and `"prot:CD4"` the protein.
+    `"proteins"` is the whole panel. CD4 is the gene if there is one, and `"prot:CD4"` the protein.
     """
     is_given = np.zeros(len(found.protein_names), bool)
     if given is None or isinstance(given, Mapping | pd.DataFrame):
