@@ -120,3 +120,11 @@ def test_a_stray_negative_among_counts_is_refused():
     values[0, 0] = -1
     with pytest.raises(ValueError, match="1 are negative"):
         sample_counts(values)
+
+
+@pytest.mark.parametrize("transform", [np.asarray, np.log1p])
+@pytest.mark.parametrize("total", [1e3, 1e6])
+def test_normalised_samples_with_gaps_are_taken_back_to_counts(total, transform):
+    gaps = np.where(np.random.default_rng(0).random(BULK.shape) < 0.05, np.nan, 0)
+    values = transform(BULK / BULK.sum(1, keepdims=True) * total) + gaps
+    np.testing.assert_allclose(sample_counts(values), BULK + gaps, rtol=1e-5)

@@ -69,11 +69,11 @@ def are_counts(values: np.ndarray) -> bool:
 def sample_counts(values: np.ndarray) -> np.ndarray | None:
     """Return samples x genes on the scale of counts, or `None` if they are logarithms or other values."""
     known = np.where(np.isnan(values), 0, values)
-    if known.min() == 0 and not np.isnan(values).any() and (known != np.rint(known)).any():
+    if known.min() == 0 and (values == 0).any() and (known != np.rint(known)).any():
         # A sample's depth decides its noise, so normalised counts are taken back where that can be done.
         recovered = as_counts(sparse.csr_array(known))
         if recovered.normalisation is not None and not _is_rounding(recovered.normalisation):
-            return np.asarray(recovered.matrix.toarray(), values.dtype)
+            return np.where(np.isnan(values), np.nan, recovered.matrix.toarray()).astype(values.dtype)
     if are_counts(values):
         return values
     if (known < 0).any():
