@@ -17,7 +17,7 @@ _STRAY_SHARE = 0.01
 """Limit: fewer negative values than this share among counts are errors or codes for missing."""
 _MIN_SKEW = 30
 """Limit: the largest count is this many times the median. Quantile-normalised logs have one total too."""
-_MAX_LOG = 30.0
+MAX_LOG = 30.0
 """Limit: no logarithm of a count is larger, since 2^30 is a billion."""
 _LARGE_COUNT = 100.0
 """Limit: estimated counts and counts per million always have a value above this."""
@@ -61,7 +61,7 @@ def are_counts(values: np.ndarray) -> bool:
         is_positive
     ):
         return True
-    n_large = int((sample > _MAX_LOG).any(0).sum())
+    n_large = int((sample > MAX_LOG).any(0).sum())
     n_expressed = int(is_positive.any(0).sum())
     return bool((values > _LARGE_COUNT).any() and n_large >= max(min(3, n_expressed), 0.01 * n_expressed))
 
@@ -121,7 +121,7 @@ def as_counts(matrix: sparse.csr_array, is_gene: np.ndarray | None = None) -> Va
     has_zeros = matrix.nnz < matrix.shape[0] * matrix.shape[1]
     if whole_share(sample) <= _WHOLE_SHARE and has_zeros:
         for base in _LOG_BASES:
-            if not np.isnan(base) and matrix.data.max() > _MAX_LOG:
+            if not np.isnan(base) and matrix.data.max() > MAX_LOG:
                 break
             if _are_multiples(sample, base):
                 normalisation = Normalisation(base, _row_minima(matrix))

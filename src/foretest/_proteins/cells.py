@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from scipy import sparse
 
-from foretest._compute.disk import map_rows, row_blocks
+from foretest._compute.disk import is_on_disk, new_array
+from foretest._compute.jit import kernel
 from foretest._compute.parallel import threads
 from foretest._compute.transpose import by_gene
 from foretest._inputs.depth import depth_covariates
@@ -25,7 +25,7 @@ class Cells:
 
     expression: sparse.csr_array
     proteins: np.ndarray
-    """NaN where an antibody was not measured."""
+    """Float32 if they are log1p of whole counts. NaN where an antibody was not measured."""
     covariates: np.ndarray
     """Depth first."""
     levels: np.ndarray
@@ -54,36 +54,54 @@ class Cells:
         ).astype(float)
 
 
-def log_expression(matrix: sparse.csr_array) -> tuple[sparse.csr_array, list[np.ndarray], Kind]:
+def log_expression(
+    matrix: sparse.csr_array, *, may_overwrite: bool = False
+) -> tuple[sparse.csr_array, list[np.ndarray], Kind]:
     """Return log1p of counts at the median depth, or other values as they are, and what shows depth."""
     counts, kind, _ = as_counts(matrix)
     if kind == "other values":
         with threads(1) as pool:
             columns = by_gene(matrix, np.arange(matrix.shape[0]), pool)[0]
         return matrix, depth_covariates(as_quasi_counts(columns)), kind
-    totals = np.concatenate([part @ np.ones(part.shape[1]) for part in row_blocks(counts)])
-    return map_rows(partial(_log_normalised, depth=np.median(totals)), counts), [totals], kind
+    totals = _row_totals(counts.indptr, counts.data)
+    values = counts.data
+    if not may_overwrite and np.may_share_memory(values, matrix.data):
+        values = new_array(len(values), np.float32, on_disk=is_on_disk(counts))
+    _scale_rows(counts.indptr, counts.data, (np.median(totals) / totals).astype(np.float32), values)
+    np.log1p(values, out=values)
+    return sparse.csr_array((values, counts.indices, counts.indptr), counts.shape), [totals], kind
 
 
-def _log_normalised(counts: sparse.csr_array, depth: float) -> sparse.csr_array:
-    values = np.repeat(
-        np.float32(depth) / (counts @ np.ones(counts.shape[1], np.float32)), np.diff(counts.indptr)
-    )
-    np.log1p(np.multiply(values, counts.data, out=values), out=values)
-    return sparse.csr_array((values, counts.indices, counts.indptr), counts.shape)
+@kernel
+def _row_totals(starts: np.ndarray, values: np.ndarray) -> np.ndarray:
+    totals = np.zeros(len(starts) - 1)
+    for row in range(len(totals)):
+        total = 0.0
+        for value in values[starts[row] : starts[row + 1]]:
+            total += value
+        totals[row] = total
+    return totals
+
+
+@kernel
+def _scale_rows(starts: np.ndarray, values: np.ndarray, factors: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(factors)):
+        source, target = values[starts[row] : starts[row + 1]], out[starts[row] : starts[row + 1]]
+        for entry in range(len(source)):
+            target[entry] = source[entry] * factors[row]
 
 
 def log_proteins(values: np.ndarray) -> tuple[np.ndarray, bool]:
     """Return log1p of counts, or other values as they are, and whether they were counts.
 
-    A ratio to the cell's other antibodies would carry their signal into each one.
+    This is the scale of the predictions that 0.2.0 stored, which undid no normalisation.
     """
     return (np.log1p(values), True) if are_counts(values) else (values, False)
 
 
 def absent_from_batch(proteins: np.ndarray, batches: np.ndarray) -> np.ndarray:
     """Mark where a batch has only zeros for an antibody that the other batches detect often."""
-    members = membership(batches)
+    members = membership(batches).astype(np.float32)
     seen = members @ (np.abs(proteins) > 0)
     sizes = members.sum(1)[:, None]
     expected = sizes * seen.sum(0) / np.maximum(len(batches) - sizes, 1)

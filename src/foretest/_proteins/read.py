@@ -21,13 +21,22 @@ from foretest._inputs.annotations import (
     read_mask,
     read_size_factors,
 )
+from foretest._inputs.antibodies import read_antibodies
 from foretest._inputs.arguments import require_key
+from foretest._inputs.failed_cells import failed_cells
 from foretest._inputs.features import feature_types
-from foretest._inputs.matrix import clean_rows, read_matrix
-from foretest._proteins.cells import Cells, absent_from_batch, log_expression, log_proteins, on_protein_scale
+from foretest._inputs.matrix import clean_rows, read_dense, read_matrix, stored_matrix
+from foretest._proteins.cells import Cells, absent_from_batch, log_expression, on_protein_scale
 
 ALL_CELLS = "all"
 """The label of the one group that there is without `groupby`."""
+_NO_CELLS = "No cell has RNA counts, proteins and a group. Check mask_obs, groupby and layer."
+_PROTEIN_TREATMENTS = {
+    "counts": "counts, as log1p",
+    "log1p of counts": "counts that were log1p already, so used as they are",
+    "normalised across antibodies": "counts, recovered from a normalisation across antibodies, as log1p",
+    "other values": "not counts, so used as they are",
+}
 
 
 @dataclass(frozen=True)
@@ -109,11 +118,13 @@ class Modalities:
         )
 
     def proteins(self, layer: str | None, barcodes: pd.Index) -> np.ndarray:
-        """Return cells x proteins, with NaN where a value is missing."""
+        """Return a new array of cells x proteins, with NaN where a value is missing."""
         if self.obsm_key is not None:
             key = layer or self.obsm_key
             require_key("protein_layer", key, "obsm", self.protein.obsm)
             values = as_floats("protein_mod", key, self.protein.obsm[key]).reshape(self.protein.n_obs, -1)
+        elif len(self.protein_columns) == self.protein.n_vars:
+            values = read_dense(self.protein, layer)
         else:
             values = read_matrix(self.protein, layer)[:, self.protein_columns].toarray()
         values = values[self.protein.obs_names.get_indexer(barcodes)]
@@ -127,6 +138,15 @@ class Modalities:
                 "to NaN, or pass the counts."
             )
         return np.asarray(values)
+
+    def protein_scaling(self) -> np.ndarray | None:
+        """Return the means and standard deviations that `sc.pp.scale` has left in the proteins' `var`."""
+        var = self.protein.var
+        if self.obsm_key is not None or not all(
+            name in var and var[name].dtype.kind == "f" for name in ("mean", "std")
+        ):
+            return None
+        return np.array([var["mean"], var["std"]], float)[:, self.protein_columns]
 
     def imputation(self, source: Any, barcodes: pd.Index) -> np.ndarray:
         """Return cells x proteins from a table, a layer of the proteins or an entry of `obsm`."""
@@ -242,6 +262,8 @@ class CiteData:
     groups: dict[str, np.ndarray]
     left_out: dict[str, int]
     treatment: dict[str, str]
+    has_protein_counts: bool
+    """Whether `cells.proteins` are log1p of counts, given or recovered."""
 
 
 def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imputed: Any = None) -> CiteData:
@@ -259,16 +281,30 @@ def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imput
         left_out[f"without a label in {selection.groupby!r}"] = int((keep & ~is_labelled).sum())
         keep = keep & is_labelled
     rows = np.flatnonzero(keep)
-    given_depth = read_size_factors(annotations, selection.size_factors, rows) if len(rows) else None
+    if not len(rows):
+        raise ValueError(_NO_CELLS)
+    proteins, protein_kind = read_antibodies(
+        found.proteins(selection.protein_layer, barcodes[rows]), found.protein_scaling()
+    )
+    has_protein_counts = protein_kind != "other values"
+    is_failed = failed_cells(proteins)
+    left_out["without antibody counts, or with only stray ones"] = int(is_failed.sum())
+    if is_failed.any():
+        rows, proteins = rows[~is_failed], proteins[~is_failed]
+    given_depth = read_size_factors(annotations, selection.size_factors, rows)
     expression = found.expression(selection.layer, barcodes[rows])
     is_filled = (np.diff(expression.indptr) > 0) & (
         given_depth > 0 if isinstance(given_depth, np.ndarray) else True
     )
     left_out["without RNA counts"] = int((~is_filled).sum())
     if not is_filled.any():
-        raise ValueError("No cell has RNA counts, proteins and a group. Check mask_obs, groupby and layer.")
-    rows = rows[is_filled]
-    expression, depths, kind = log_expression(take_rows(expression, np.flatnonzero(is_filled)))
+        raise ValueError(_NO_CELLS)
+    if not is_filled.all():
+        rows, proteins = rows[is_filled], proteins[is_filled]
+        expression = take_rows(expression, np.flatnonzero(is_filled))
+    source = stored_matrix(found.rna, selection.layer)
+    is_copy = not sparse.issparse(source) or not np.may_share_memory(source.data, expression.data)
+    expression, depths, kind = log_expression(expression, may_overwrite=is_copy)
     if not isinstance(given_depth, str):
         depths = [] if given_depth is None else [given_depth[is_filled]]
 
@@ -278,19 +314,19 @@ def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imput
     donors = (
         None
         if selection.split_by is None
-        else read_labels(annotations, "split_by", selection.split_by, rows)[0]
+        else read_labels(annotations, "sample_key (or split_by)", selection.split_by, rows)[0]
     )
     if donors is not None and not donors.any():
         raise ValueError(
-            f"split_by={selection.split_by!r} has one value, so none can be held out. Leave split_by out."
+            f"sample_key (or split_by)={selection.split_by!r} has one value, so no donor can be held out. "
+            "Leave that argument out."
         )
-    proteins, are_counts = log_proteins(found.proteins(selection.protein_layer, barcodes[rows]))
     for batches in (levels, donors):
         if batches is not None and batches.any():
             proteins[absent_from_batch(proteins, batches)] = np.nan
     if imputed is not None:
         imputed = found.imputation(imputed, barcodes[rows])
-        imputed = on_protein_scale(imputed, proteins) if are_counts else imputed
+        imputed = on_protein_scale(imputed, proteins) if has_protein_counts else imputed
 
     groups = {ALL_CELLS: np.arange(len(rows))}
     if selection.groupby is not None:
@@ -304,7 +340,7 @@ def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imput
         depth_name = "as the values show it" if kind == "other values" else "total RNA counts"
     treatment = {
         "rna": "used as they are" if kind == "other values" else f"{kind}, as log1p at the median depth",
-        "proteins": "counts, as log1p" if are_counts else "not counts, so used as they are",
+        "proteins": _PROTEIN_TREATMENTS[protein_kind],
         "depth": depth_name,
     }
     cells = Cells(
@@ -316,4 +352,5 @@ def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imput
         groups,
         {reason: count for reason, count in left_out.items() if count},
         treatment,
+        has_protein_counts,
     )
