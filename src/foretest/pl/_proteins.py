@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from typing import TYPE_CHECKING, Literal
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PolyCollection
@@ -27,8 +29,11 @@ if TYPE_CHECKING:
 
 MAX_CELLS = 30_000
 _PER_BAND = 80
-_NOT_PREDICTABLE = "0.93"
-_HATCHES = {"too few cells": "////", "nothing to test": "...."}
+_LEGEND_COLUMN_INCHES = 2.0
+_NO_FILL, _DOT, _CONTROL = "0.93", "0.35", COLOURS[5]
+_PREDICTABLE, _NOT_SIGNIFICANT = "predictable", "not significant"
+_LIKE_CONTROLS = "significant, not above controls"
+_REMARKS = {_NOT_SIGNIFICANT: ", not significant", _LIKE_CONTROLS: ", not above controls"}
 _MAX_DOTS = 20_000
 
 
@@ -44,6 +49,9 @@ def predictability(
 ) -> np.ndarray:
     """Draw which proteins are predictable, with a row for each cell type and gene set.
 
+    Blue is predictable, grey is not significant, and hatching is untested. After a run with `controls`, only
+    what exceeds them is blue, and a dot marks what is significant without exceeding them.
+
     Parameters
     ----------
     mdata
@@ -51,9 +59,9 @@ def predictability(
     key
         That run's `key_added`.
     color
-        Whether significant tests are coloured by `"r2"`, or all alike.
+        Whether predictable proteins are coloured by `"r2"`, or all alike.
     proteins, groups, gene_sets
-        What to draw, in this order. By default all, with the best predicted proteins first.
+        What to draw, in this order. By default all, with the best predicted proteins first and controls last.
     ax
         Axes for the whole map. By default a new figure is made, with at most 80 proteins to a band.
 
@@ -63,16 +71,14 @@ def predictability(
     """
     if color not in ("r2", "decision"):
         raise ValueError(f"color={color!r} is unknown; choose 'r2' or 'decision'.")
-    key = read_run(mdata, key, PROTEINS).key
-    stored = get.results(mdata, key).sort_index()
-    strength = (
-        stored["r2"]
-        .clip(lower=1e-3)
-        .where(stored["significant"], 0)
-        .groupby(stored["protein"], sort=False)
-        .sum()
+    run = read_run(mdata, key, PROTEINS)
+    stored = _with_verdict(get.results(mdata, run.key).sort_index())
+    controls = set(stored.loc[stored["is_control"], "protein"])
+    strength = stored["r2"].clip(lower=1e-3).where(stored["is_predictable"], 0)
+    order = strength.groupby(stored["protein"], sort=False, observed=True).sum()
+    names = chosen(
+        "proteins", proteins, sorted(order.index, key=lambda name: (name in controls, -order[name]))
     )
-    names = chosen("proteins", proteins, list(strength.sort_values(ascending=False, kind="stable").index))
     types = chosen("groups", groups, list(stored["group"].unique()))
     sets = chosen("gene_sets", gene_sets, list(stored["gene_set"].unique()))
     if (count := len(names) * len(types) * len(sets)) > MAX_CELLS:
@@ -84,69 +90,77 @@ def predictability(
         as_text(group if len(sets) == 1 else label if len(types) == 1 else f"{group}: {label}", 36)
         for group, label in rows
     ]
-    by_cell = stored.assign(r2=stored["r2"].clip(lower=0).where(stored["significant"])).set_index(
+    by_cell = stored.assign(r2=stored["r2"].where(stored["is_predictable"])).set_index(
         ["group", "gene_set", "protein"]
     )
-    r2, status = (
-        by_cell[column].unstack().reindex(rows, columns=names).to_numpy() for column in ("r2", "status")
+    r2, verdict = (
+        by_cell[column].unstack().reindex(rows, columns=names).to_numpy() for column in ("r2", "verdict")
     )
+    verdict = np.where(pd.isna(verdict), "not tested", verdict).astype(str)
+    short_names = _short_names(names)
 
     bands = np.array_split(np.arange(len(names)), 1 if ax is not None else -(-len(names) // _PER_BAND))
     side = 0.15 if len(names) > 40 or len(rows) > 40 else 0.24
+    legend_columns = max(1, int(side * len(bands[0]) / _LEGEND_COLUMN_INCHES))
     if ax is None:
         width = side * len(bands[0]) + 0.075 * max(map(len, labels)) + 1.3
-        height = len(bands) * (side * len(rows) + 0.065 * min(max(map(len, names)), 24) + 0.25) + 0.7
+        height = len(bands) * (side * len(rows) + 0.065 * max(map(len, short_names)) + 0.25)
+        height += 0.4 + 0.2 * np.ceil((5 if controls else 3) / legend_columns)
         axes = plt.subplots(
             len(bands), figsize=(max(width, 4.8), max(height, 2)), layout="constrained", squeeze=False
         )[1][:, 0]
     else:
         axes = np.array([ax])
     shades = ListedColormap(
-        plt.get_cmap("viridis_r")(np.linspace(0.05, 1, 128)) if color == "r2" else [COLOURS[0]]
+        plt.get_cmap("Blues")(np.linspace(0.3, 1, 128)) if color == "r2" else [COLOURS[0]]
     )
-    colours = ScalarMappable(
-        Normalize(0, np.nanmax(r2, initial=0.05)), shades.with_extremes(bad=_NOT_PREDICTABLE)
-    )
-    untested = {
-        "too few cells": status == "too few cells",
-        "nothing to test": ~np.isin(status, ["tested", "too few cells"]),
-    }
+    colours = ScalarMappable(Normalize(0, np.nanmax(r2, initial=0.05)), shades.with_extremes(bad=_NO_FILL))
+    is_untested = ~np.isin(verdict, [_PREDICTABLE, _LIKE_CONTROLS, _NOT_SIGNIFICANT])
+    has_too_few = np.char.startswith(verdict, "too few")
+    untested = {"////": has_too_few, "xxxx": is_untested & ~has_too_few}
     for panel, band in zip(axes, bands, strict=True):
         panel.pcolormesh(r2[:, band], cmap=colours.cmap, norm=colours.norm, edgecolors="white", linewidth=0.4)
-        for reason, where in untested.items():
+        for hatch, where in untested.items():
             corners = np.argwhere(where[:, band].T)[:, None] + [(0, 0), (1, 0), (1, 1), (0, 1)]
             panel.add_collection(
-                PolyCollection(
-                    list(corners), facecolor="white", edgecolor="0.45", hatch=_HATCHES[reason], linewidth=0
-                )
+                PolyCollection(list(corners), facecolor="white", edgecolor="0.6", hatch=hatch, linewidth=0)
             )
+        dots = np.argwhere(verdict[:, band].T == _LIKE_CONTROLS) + 0.5
+        panel.scatter(dots[:, 0], dots[:, 1], (20 * side) ** 2, _DOT, linewidth=0)
         if len(sets) > 1:
             panel.hlines(range(len(sets), len(rows), len(sets)), 0, len(band), color="0.2", linewidth=0.6)
         size = "x-small" if side < 0.2 else "small"
         panel.set_xticks(
-            np.arange(len(band)) + 0.5,
-            [as_text(names[column], 24) for column in band],
-            rotation=90,
-            fontsize=size,
+            np.arange(len(band)) + 0.5, [short_names[column] for column in band], rotation=90, fontsize=size
         )
+        is_control = np.array([names[column] in controls for column in band])
+        for label in compress(panel.get_xticklabels(), is_control):
+            label.set(color=_CONTROL, fontstyle="italic")
+        panel.vlines(np.flatnonzero(np.diff(is_control)) + 1, 0, len(rows), color=_CONTROL, linewidth=1)
         panel.set_yticks(np.arange(len(rows)) + 0.5, labels, fontsize=size)
         panel.set(xlim=(0, len(bands[0])), ylim=(len(rows), 0), frame_on=False)
         panel.tick_params(length=0)
 
-    handles = [Patch(color=_NOT_PREDICTABLE, label="not predictable")]
-    if color == "decision":
-        handles.insert(0, Patch(color=COLOURS[0], label="predictable"))
+    fill = COLOURS[0] if color == "decision" else shades(0.6)
+    handles: list[Artist] = [Patch(color=fill, label="above the controls" if controls else _PREDICTABLE)]
+    if (verdict == _LIKE_CONTROLS).any():
+        handles.append(
+            Line2D([], [], marker="o", markersize=4, linestyle="", color=_DOT, label=_LIKE_CONTROLS)
+        )
+    handles.append(Patch(color=_NO_FILL, label=f"{_NOT_SIGNIFICANT} at an FDR of {run.params['alpha']:g}"))
     handles += [
-        Patch(facecolor="white", edgecolor="0.45", hatch=_HATCHES[reason], label=reason)
-        for reason, where in untested.items()
+        Patch(facecolor="white", edgecolor="0.6", hatch=hatch, label=", ".join(np.unique(verdict[where])))
+        for hatch, where in untested.items()
         if where.any()
     ]
-    title = as_text(types[0]) if len(types) == 1 < len(sets) else None
+    if controls & set(names):
+        handles.append(Line2D([], [], color=_CONTROL, linewidth=1, label="control antibodies"))
+    title = as_text(types[0]) if len(types) == 1 < len(sets) and run.params.get("groupby") else None
     axes[0].legend(
         handles=handles,
         loc="lower left",
         bbox_to_anchor=(0, 1),
-        ncols=len(handles),
+        ncols=legend_columns,
         frameon=False,
         fontsize="small",
         title=title,
@@ -159,12 +173,32 @@ def predictability(
             colours,
             ax=list(axes),
             label="Held-out $r^2$",
+            extend="min" if (r2 < 0).any() else "neither",
             aspect=14,
             shrink=1 / len(axes) ** 0.7,
             fraction=0.04,
             pad=0.02,
         )
     return axes
+
+
+def _with_verdict(table: pd.DataFrame) -> pd.DataFrame:
+    """Add what a row amounts to: with controls, significance alone does not make a protein predictable."""
+    is_predictable = table.get("exceeds_controls", table["significant"]).eq(True).fillna(False).astype(bool)
+    verdict = np.select(
+        [table["status"].ne("tested"), is_predictable, table["significant"]],
+        [table["status"].astype(str), _PREDICTABLE, _LIKE_CONTROLS],
+        _NOT_SIGNIFICANT,
+    )
+    return table.assign(
+        is_predictable=is_predictable, verdict=verdict, is_control=table.get("is_control", False)
+    )
+
+
+def _short_names(names: list[str]) -> list[str]:
+    """Drop the maker's suffix, unless it tells two antibodies apart."""
+    short = [re.sub(r"(?<=.)[-_ ]TotalSeq[-_]?[A-D]$", "", name) for name in names]
+    return [as_text(name, 30) for name in (short if len(set(short)) == len(names) else names)]
 
 
 def predicted(
@@ -177,7 +211,8 @@ def predicted(
 ) -> Axes:
     """Draw a protein's observed values against those predicted while each cell was held out.
 
-    The predictions include what depth and covariates explain; the `r2` in the legend is beyond those.
+    The predictions include what depth and covariates explain; the `r2` in the legend is beyond those,
+    and within each group. A prediction far outside the observed range is drawn as a triangle at the edge.
 
     Parameters
     ----------
@@ -203,33 +238,49 @@ def predicted(
             f"{protein!r} was not tested in any group. ft.get.results(mdata)['status'] says why."
         )
     names = chosen("groups", groups, list(cells["group"].value_counts().index))
-    rows = run.table()
-    r2 = rows[(rows["protein"] == protein) & (rows["gene_set"] == run.params["predictions"])].set_index(
-        "group"
-    )["r2"]
+    rows = _with_verdict(run.table())
+    rows = rows[(rows["protein"] == protein) & (rows["gene_set"] == run.params["predictions"])]
+    legend = {
+        row.group: f"{as_text(row.group, 24)}: {row.r2:z.2f}{_REMARKS.get(row.verdict, '')}"
+        for row in rows.itertuples()
+    }
     cells = cells[cells["group"].isin(names)]
     cells = cells.iloc[np.random.default_rng(0).permutation(len(cells))[:_MAX_DOTS]]
     colour = dict(zip(names, chain(COLOURS, repeat(GREY)), strict=False))
 
-    ax = new_axes(ax, 6.4, 4)
-    ax.scatter(
-        cells["predicted"],
-        cells["observed"],
-        float(np.clip(8000 / len(cells), 3, 16)),
-        cells["group"].map(colour).tolist(),
-        alpha=0.6,
-        linewidth=0,
-        rasterized=True,
-    )
-    middle = cells["predicted"].mean()
-    ax.axline((middle, middle), slope=1, color="0.3", linewidth=0.8)
+    ax = new_axes(ax, 7, 4)
+    lowest, highest = cells["observed"].min(), cells["observed"].max()
+    margin = 0.05 * (highest - lowest or 1)
+    limits = (lowest - margin, highest + margin)
+    position = cells["predicted"].clip(*limits)
+    dot_size = float(np.clip(8000 / len(cells), 3, 16))
+    for marker, side, size in (("o", 0, dot_size), ("<", -1, 30), (">", 1, 30)):
+        part = cells[np.sign(cells["predicted"] - position) == side]
+        if len(part):
+            ax.scatter(
+                position[part.index],
+                part["observed"],
+                size,
+                [colour[name] for name in part["group"]],
+                marker=marker,
+                alpha=0.6,
+                linewidth=0,
+                rasterized=True,
+                clip_on=False,
+            )
+    ax.plot(limits, limits, color="0.3", linewidth=0.8)
+    ax.set(xlim=limits, ylim=limits, aspect="equal")
     unit = " (log1p counts)" if run.record["treatment"]["proteins"].startswith("counts") else ""
     ax.set(title=as_text(protein), xlabel=f"Predicted{unit}", ylabel=f"Observed{unit}")
-    shown = names[: len(COLOURS)]
-    handles = [Line2D([], [], marker="o", linestyle="", color=colour[name]) for name in shown]
+    entries = [(legend[name], colour[name]) for name in names[: len(COLOURS)]]
+    if len(names) > len(COLOURS):
+        entries.append(("other groups", GREY))
     ax.legend(
-        handles,
-        [f"{as_text(name, 24)}, $r^2$ = {r2[name]:z.2f}" for name in shown],
+        [Line2D([], [], marker="o", linestyle="", color=own) for _, own in entries],
+        [text for text, _ in entries],
+        title="Held-out $r^2$" if len(rows) == 1 else "Held-out $r^2$ within each group",
+        title_fontsize="small",
+        alignment="left",
         loc="center left",
         bbox_to_anchor=(1, 0.5),
         frameon=False,
