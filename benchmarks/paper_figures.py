@@ -4,6 +4,7 @@ Usage: python benchmarks/paper_figures.py DATA_FOLDER OUTPUT_FOLDER [PART ...]
 
 DATA_FOLDER holds mob_rep11.h5ad, breast_cancer_layer2.h5ad, published/ and gene_sets/. The parts are
 heavy_tails (Figs. 1 and 2), patterns (5 and 6) and sections (7 to 9); by default, all.
+paper_proteins.py redraws Figs. 3 and 4.
 """
 
 import sys
