@@ -1,15 +1,19 @@
 """Sums and products of a dense or CSR matrix, with blocks of any width.
 
-SciPy's own sparse products use narrow vectors, and take three times as long. The spatial code keeps its own
-pair for blocks of exactly `LANES` columns: those stay in registers, which is about three times faster again,
-and they round differently.
+A sparse product takes the block's columns in strips of two vectors, which stay in registers. SciPy's own uses
+narrow vectors, and takes three times as long.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
 
 from foretest._compute.jit import kernel
 from foretest._compute.parallel import stop_if_asked
+from foretest._compute.simd import LANES, load, new_block, splat, store
+
+_STRIP = 2 * LANES
 
 
 def column_sums(x: np.ndarray | sparse.csr_array, power: int = 1) -> np.ndarray:
@@ -24,22 +28,31 @@ def column_sums(x: np.ndarray | sparse.csr_array, power: int = 1) -> np.ndarray:
 def times(x: np.ndarray | sparse.csr_array, block: np.ndarray) -> np.ndarray:
     """Return `x @ block` in single precision."""
     stop_if_asked()
-    block = np.ascontiguousarray(block, np.float32)
     if isinstance(x, np.ndarray):
-        return x @ block
-    product = np.zeros((x.shape[0], block.shape[1]), np.float32)
-    _gather((x.indptr, x.indices, x.data), block, np.asarray(block.any(1)), product)
-    return product
+        return x @ np.ascontiguousarray(block, np.float32)
+    return _by_strips(_gather, x, block, x.shape[0])
 
 
 def transposed_times(x: np.ndarray | sparse.csr_array, block: np.ndarray) -> np.ndarray:
     """Return `x.T @ block` in single precision."""
     stop_if_asked()
-    block = np.ascontiguousarray(block, np.float32)
     if isinstance(x, np.ndarray):
-        return x.T @ block
-    product = np.zeros((x.shape[1], block.shape[1]), np.float32)
-    _scatter((x.indptr, x.indices, x.data), block, product)
+        return x.T @ np.ascontiguousarray(block, np.float32)
+    return _by_strips(_scatter, x, block, x.shape[1])
+
+
+def _by_strips(
+    multiply: Callable[..., None], x: sparse.csr_array, block: np.ndarray, n_rows: int
+) -> np.ndarray:
+    product = np.empty((n_rows, block.shape[1]), np.float32)
+    strip, result = new_block(2 * len(block)), new_block(2 * n_rows, zeroed=False)
+    for first in range(0, block.shape[1], _STRIP):
+        columns = block[:, first : first + _STRIP]
+        strip.reshape(-1, _STRIP)[:, : columns.shape[1]] = columns
+        result.fill(0)
+        if columns.any():
+            multiply(x.indptr, x.indices, x.data, strip, result)
+        product[:, first : first + _STRIP] = result.reshape(-1, _STRIP)[:, : columns.shape[1]]
     return product
 
 
@@ -53,23 +66,27 @@ def _column_sums(columns: np.ndarray, values: np.ndarray, width: int, power: int
 
 
 @kernel
-def _gather(matrix: tuple, block: np.ndarray, is_used: np.ndarray, product: np.ndarray) -> None:
-    starts, columns, values = matrix
-    for row in range(len(product)):
+def _gather(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, strip: np.ndarray, result: np.ndarray
+) -> None:
+    for row in range(len(starts) - 1):
+        left, right = splat(0), splat(0)
         for entry in range(np.uintp(starts[row]), np.uintp(starts[row + 1])):
-            column = np.uint32(columns[entry])
-            value = values[entry]
-            if is_used[column]:
-                for response in range(block.shape[1]):
-                    product[row, response] += value * block[column, response]
+            place = 2 * np.uint32(columns[entry])
+            left += values[entry] * load(strip, place)
+            right += values[entry] * load(strip, place + 1)
+        store(result, 2 * row, left)
+        store(result, 2 * row + 1, right)
 
 
 @kernel
-def _scatter(matrix: tuple, block: np.ndarray, product: np.ndarray) -> None:
-    starts, columns, values = matrix
-    for row in range(len(block)):
+def _scatter(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, strip: np.ndarray, result: np.ndarray
+) -> None:
+    for row in range(len(starts) - 1):
+        left, right = load(strip, 2 * row), load(strip, 2 * row + 1)
         for entry in range(np.uintp(starts[row]), np.uintp(starts[row + 1])):
-            column = np.uint32(columns[entry])
+            place = 2 * np.uint32(columns[entry])
             value = values[entry]
-            for response in range(block.shape[1]):
-                product[column, response] += value * block[row, response]
+            store(result, place, load(result, place) + value * left)
+            store(result, place + 1, load(result, place + 1) + value * right)

@@ -1,5 +1,7 @@
 """What a protein test reports beside p-values: driving genes, modules, and the comparison with controls."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -18,6 +20,8 @@ _N_DRIVERS = 10
 _N_TOP_GENES = 3
 _MAX_P_FOR_DRIVERS = 0.05
 """Speed: rows with a larger p-value get no drivers, which only significant rows would keep."""
+_MAX_CELLS_FOR_DRIVERS = 6000
+"""Speed: predictions hold no noise, so a sample of the cells shows which genes they follow."""
 _MAX_CELLS_FOR_MODULES = 20_000
 """Speed: modules are found in a random sample of the cells."""
 _COMPONENTS = 30
@@ -36,15 +40,19 @@ def driver_tables(
     needed = [index for index, label in enumerate(labels) if is_notable[index].any() and len(sets[label])]
     if not needed:
         return []
+    rows = np.flatnonzero(~np.isnan(report.predictions[0]).all(1))
+    rows = rows[:: 1 + len(rows) // _MAX_CELLS_FOR_DRIVERS]
+    data = replace(data, groups=None).take(rows)
     nuisance = design_on_all(data).overall.with_constant
 
     def of_set(index: int) -> pd.DataFrame:
         terms = AdditiveTerms(data.sets[index], nuisance)
-        predictions = report.predictions[index][:, is_notable[index]]
-        filled = np.where(np.isnan(predictions), np.nanmean(predictions, axis=0), predictions)
+        predictions = report.predictions[index][np.ix_(rows, is_notable[index])]
+        filled = np.ma.masked_invalid(predictions).anom(0).filled(0)
         scores = terms.scores(terms.standardised(filled)[0])
         shares = np.square(scores).max(0) / terms.dof
-        best = np.argsort(-shares, axis=0, kind="stable")[:_N_DRIVERS].T
+        best = np.sort(np.argpartition(-shares.T, min(_N_DRIVERS, len(shares)) - 1)[:, :_N_DRIVERS])
+        best = np.take_along_axis(best, np.argsort(-np.take_along_axis(shares.T, best, 1), kind="stable"), 1)
         gene = best.ravel()
         column = np.repeat(np.arange(len(best)), best.shape[1])
         line, step, bump = scores[:, gene, column]

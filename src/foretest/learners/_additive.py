@@ -294,12 +294,15 @@ class Shapes:
         gain = 1 / np.sqrt(np.where(is_usable, variance, np.inf))
         self._scales = np.array([mean, gain, np.zeros(len(mean))])
         """Each feature's mean, reciprocal spread and b."""
-        line, _, bump = self(x[:: 1 + rows // _ROWS_FOR_SLOPES])
+        if (has_middle := filled >= _MIN_FILLED_SHARE * rows).any():
+            self._scales[2] = has_middle * self._bump_slopes(x[:: 1 + rows // _ROWS_FOR_SLOPES])
+
+    def _bump_slopes(self, x: Matrix) -> np.ndarray:
+        line, _, bump = self(x)
         count = line.shape[0]
         line_sums = column_sums(line)
         squares = np.maximum(column_sums(line, 2) - line_sums**2 / count, _MIN_LINE_VARIANCE * count)
-        slopes = (column_sums(line * bump) - line_sums * column_sums(bump) / count) / squares
-        self._scales[2] = np.where(filled < _MIN_FILLED_SHARE * rows, 0, slopes)
+        return np.asarray((column_sums(line * bump) - line_sums * column_sums(bump) / count) / squares)
 
     def __call__(self, x: Matrix) -> list[Matrix]:
         """Return one matrix for each of `SHAPES`."""
@@ -307,9 +310,10 @@ class Shapes:
             values = np.empty((len(SHAPES), *x.shape), np.float32)
             _dense_shapes(np.ascontiguousarray(x), self._scales, values)
             return list(values)
-        values = np.empty((len(SHAPES), x.nnz), np.float32)
-        _sparse_shapes(x.indices, x.data, self._scales, values)
-        return [sparse.csr_array((part, x.indices, x.indptr), x.shape) for part in values]
+        # Not rows of one array, which SciPy would copy.
+        parts = tuple(np.empty(x.nnz, np.float32) for _ in SHAPES)
+        _sparse_shapes(x.indices, x.data, self._scales, parts)
+        return [sparse.csr_array((part, x.indices, x.indptr), x.shape) for part in parts]
 
 
 def _weighted_sum(matrices: list[Matrix], coefficients: np.ndarray) -> np.ndarray:
@@ -333,13 +337,14 @@ def _dense_shapes(x: np.ndarray, scales: np.ndarray, values: np.ndarray) -> None
 
 
 @kernel
-def _sparse_shapes(columns: np.ndarray, x: np.ndarray, scales: np.ndarray, values: np.ndarray) -> None:
-    at_zero = np.empty((scales.shape[1], 3))
+def _sparse_shapes(columns: np.ndarray, x: np.ndarray, scales: np.ndarray, parts: tuple) -> None:
+    at_zero = np.empty((scales.shape[1], 3), np.float32)
     for column in range(scales.shape[1]):
         at_zero[column] = _shapes_at(0.0, scales, column)
+    lines, steps, bumps = parts
     for entry in range(len(x)):
-        column = columns[entry]
+        column = np.uint32(columns[entry])
         line, step, bump = _shapes_at(x[entry], scales, column)
-        values[0, entry] = line - at_zero[column, 0]
-        values[1, entry] = step - at_zero[column, 1]
-        values[2, entry] = bump - at_zero[column, 2]
+        lines[entry] = line - at_zero[column, 0]
+        steps[entry] = step - at_zero[column, 1]
+        bumps[entry] = bump - at_zero[column, 2]
