@@ -8,7 +8,7 @@ from foretest._prediction.fitting import beyond_curves, curve_features
 from foretest._prediction.scoring import design_on_all
 from foretest._prediction.settings import Predictors
 from foretest._stats.kernel_test import kernel_log_p
-from foretest.learners._additive import AdditiveTerms, Shapes
+from foretest.learners._additive import AdditiveTerms
 from foretest.learners._protocol import Matrix, dense
 
 _WEIGHTS = {
@@ -46,7 +46,7 @@ def unsplit_log_p(
     weights = np.tile(_WEIGHTS["many"], (len(data.sets), 1, 1))
     for index, x in enumerate(data.sets):
         terms = AdditiveTerms(x, test.overall.with_constant, has_curves=curves is None)
-        log_p[index, :, 2] = _best_term(x, terms, test, curves, seed)
+        log_p[index, :, 2] = _best_term(terms, test, curves, seed)
         if data.groups is None and terms.is_usable[0].any():
             found = components(x, terms, np.random.default_rng(seed))
             log_p[index, :, :2] = _along_components(found, test, curves, seed)
@@ -90,9 +90,7 @@ def _log_prior_weight(found: Components, test: CovarianceTest) -> np.ndarray:
     return np.asarray(np.log1p(_PREFERENCE_FOR_RAISED * np.tanh(skewness)))
 
 
-def _best_term(
-    x: Matrix, terms: AdditiveTerms, test: CovarianceTest, curves: Matrix | None, seed: int
-) -> np.ndarray:
+def _best_term(terms: AdditiveTerms, test: CovarianceTest, curves: Matrix | None, seed: int) -> np.ndarray:
     """Return the best single term's log p-value, corrected for the search.
 
     Choosing one feature of thousands on half of the rows, and testing it on the rest, finds a weak signal
@@ -104,15 +102,19 @@ def _best_term(
     scores = terms.scores(terms.standardised(test.residuals)[0])
     # The plain scores only choose the candidates, whose tests then allow for uneven and skewed noise.
     priority = np.square(scores) + 2 * np.log(terms.shares, dtype=np.float32)[:, None, None]
-    priority = priority.reshape(-1, len(responses))
-    best = np.argpartition(-priority, min(_CANDIDATES, len(priority)) - 1, axis=0)[:_CANDIDATES]
-    shape, feature = np.divmod(best, x.shape[1])
-    columns = dense(x[:, feature.ravel()])
-    chosen = np.array(Shapes(columns)(columns))[shape.ravel(), :, np.arange(best.size)].T
-    chosen = chosen * np.sign(scores[shape, feature, responses]).ravel()
-    if curves is not None:
-        chosen = beyond_curves(chosen, curves, test.overall, seed)
-    log_p = np.array([test.log_p(part) for part in np.hsplit(chosen, len(best))])
+    priority = np.ascontiguousarray(priority.reshape(-1, len(responses)).T)
+    best = np.argpartition(-priority, min(_CANDIDATES, priority.shape[1]) - 1)[:, :_CANDIDATES].T
+    shape, feature = np.divmod(best, scores.shape[1])
+    chosen = np.empty((*best.shape, len(test.residuals)), np.float32)
+    for number in np.unique(shape):
+        chosen[shape == number] = dense(terms.matrices[number][:, feature[shape == number]].T)
+    chosen *= np.sign(scores[shape, feature, responses])[..., None]
+    log_p = np.array(
+        [
+            test.log_p(part.T if curves is None else beyond_curves(part.T, curves, test.overall, seed))
+            for part in chosen
+        ]
+    )
     log_bound = np.min(log_p + np.log(2 * max(terms.n_usable, 1) / terms.shares[shape]), axis=0)
     corrected = np.log(-np.expm1(-np.exp(np.maximum(log_bound, _LOG_TINY))))
     return np.where(log_bound < _LOG_TINY, log_bound, corrected)

@@ -39,15 +39,15 @@ class Cells:
         parts = (self.expression, self.proteins, self.covariates, self.levels, self.donors, self.imputed)
         return Cells(*(None if part is None else part[rows] for part in parts))  # type: ignore[arg-type]
 
-    def conditions(self, controls: np.ndarray) -> np.ndarray:
-        """Return the covariates, these control antibodies, and an indicator for all levels but one."""
-        background = self.proteins[:, controls]
-        is_missing = np.isnan(background)
+    def conditions(self, given: np.ndarray) -> np.ndarray:
+        """Return the covariates, the `given` antibodies, and an indicator for all levels but one."""
+        values = self.proteins[:, given]
+        is_missing = np.isnan(values)
         present = np.unique(self.levels)
         return np.column_stack(
             [
                 self.covariates,
-                np.where(is_missing, 0, background),
+                np.where(is_missing, 0, values),
                 is_missing[:, is_missing.any(0)],
                 self.levels[:, None] == present[1:],
             ]

@@ -74,7 +74,7 @@ def protein_predictability(
     ----------
     mdata
         A MuData object, an AnnData object with proteins in `obsm`, or a 10x matrix with both feature types.
-        Cells are joined on barcode. Counts are normalised; dsb or CLR values are used as they are.
+        Cells are joined on barcode. Counts are best. A CLR across antibodies is undone; dsb is used as it is.
     rna_mod, protein_mod
         The two modalities. For an AnnData object, `protein_mod` names the entry of `obsm`.
     groupby
@@ -208,7 +208,7 @@ def protein_predictability(
         seed,
         saves_splits=n_splits is None,
         has_rna_totals=has_rna_totals(data),
-        thinning_alpha=alpha if getattr(data, "has_protein_counts", True) else None,
+        thinning_alpha=alpha if data.has_protein_counts else None,
         wants_drivers=imputed is None,
         keeps_predictions_of=kept,
     )
