@@ -7,19 +7,15 @@ from scipy import sparse
 
 from foretest._compute.products import column_sums, times, transposed_times
 from foretest._stats.linalg import leading_singular_vectors
-from foretest.learners._additive import AdditiveTerms
+from foretest.learners._additive import MAX_FEW, AdditiveTerms
 from foretest.learners._protocol import Matrix
 
 HALF_RANK = 6
 """Tuned on four panels of PBMCs: the component that has half the weight of the first. 3 to 8 do as well."""
-_MAX_FEW = 64
-"""Speed: up to this many features, all directions are kept."""
 _N_COMPONENTS = 32
 """Speed: the directions that are kept of more features."""
 _N_POWER_STEPS = 4
 """Tuned on PBMCs: more steps of subspace iteration find no more antibodies."""
-_MAX_WEIGHT = 10.0
-"""Limit: relative to the median feature, so that one in another unit cannot take over."""
 
 
 class Components(NamedTuple):
@@ -28,28 +24,28 @@ class Components(NamedTuple):
     directions: np.ndarray
     eigenvalues: np.ndarray
     kind: Literal["few", "many", "expression"]
-    """What the features are. Expression values are many, never negative, and often zero."""
+    """What the features are."""
 
     def falling_weights(self, half_rank: float = HALF_RANK) -> np.ndarray:
         """Weight them by rank. Their eigenvalues would leave little for any but the first."""
         return 1 / (1 + np.square(np.arange(len(self.eigenvalues)) / half_rank))
 
 
-def components(x: Matrix, terms: AdditiveTerms, rng: np.random.Generator) -> Components:
+def components(terms: AdditiveTerms, rng: np.random.Generator) -> Components:
     """Return the principal components of the features' lines.
 
-    Genes are first weighted by `_gene_weights`. Among many features, each observation is scaled to length 1.
+    Genes first get their `gene_weights`. Among many features, each observation is scaled to length 1.
     Its length is mostly noise, as in a shallow cell, and would otherwise become a component of its own.
     """
     line, gain = terms.matrices[0], terms.gain[0]
     n_usable = int(terms.is_usable[0].sum())
     centre = column_sums(line) / line.shape[0]
     scale = np.ones((line.shape[0], 1), np.float32)
-    kind: Literal["few", "many", "expression"] = "few" if n_usable <= _MAX_FEW else "many"
+    kind: Literal["few", "many", "expression"] = "few" if n_usable <= MAX_FEW else "many"
     if kind == "many":
-        if (x.data if sparse.issparse(x) else x).min() >= 0 and (terms.shapes.filled < x.shape[0]).any():
+        if terms.gene_weights is not None:
             kind = "expression"
-            gain = gain * _gene_weights(terms)
+            gain = gain * terms.gene_weights
         scale = 1 / _row_lengths(line, centre, gain)[:, None]
 
     def forward(loadings: np.ndarray) -> np.ndarray:
@@ -66,16 +62,6 @@ def components(x: Matrix, terms: AdditiveTerms, rng: np.random.Generator) -> Com
     start = rng.standard_normal((len(gain), rank), np.float32)
     scores, _, eigenvalues = leading_singular_vectors(forward, backward, start, _N_POWER_STEPS)
     return Components(scores[:, ::-1], eigenvalues[::-1], kind)
-
-
-def _gene_weights(terms: AdditiveTerms) -> np.ndarray:
-    """Return each gene's variance over the root of its mean, relative to the median gene.
-
-    That is its spread times the root of its Fano factor, which favours the genes that mark cell types over
-    those that show only counting noise. It was chosen among about 20 weightings, on four panels of PBMCs.
-    """
-    weights = terms.shapes.variance / np.sqrt(terms.shapes.mean + 1e-300)
-    return np.asarray(np.minimum(weights / np.median(weights[terms.is_usable[0]]), _MAX_WEIGHT), np.float32)
 
 
 def _row_lengths(line: Matrix, centre: np.ndarray, gain: np.ndarray) -> np.ndarray:

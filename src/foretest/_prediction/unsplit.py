@@ -14,6 +14,8 @@ from foretest.learners._protocol import Matrix, dense
 _WEIGHTS = {
     "few": (0.2, 0.35, 0.25, 0.2),
     "many": (0.15, 0.1, 0.55, 0.2),
+    "groups": (0, 0, 0.5, 0.5),
+    "few groups": (0, 0, 0.1, 0.9),
     "few cells": (0.91, 0.02, 0.05, 0.02),
     "many cells": (0.28, 0.06, 0.6, 0.06),
 }
@@ -43,16 +45,19 @@ def unsplit_log_p(
     own_terms = [] if curves is None else [y - beyond_curves(y, curves, design.overall, seed)]
     test = CovarianceTest(design, y, own_terms)
     log_p = np.full((len(data.sets), y.shape[1], 3), np.nan)
-    weights = np.tile(_WEIGHTS["many"], (len(data.sets), 1, 1))
+    weights = np.tile(_WEIGHTS["groups"], (len(data.sets), 1, 1))
     for index, x in enumerate(data.sets):
         terms = AdditiveTerms(x, test.overall.with_constant, has_curves=curves is None)
         log_p[index, :, 2] = _best_term(terms, test, curves, seed)
         if data.groups is None and terms.is_usable[0].any():
-            found = components(x, terms, np.random.default_rng(seed))
+            found = components(terms, np.random.default_rng(seed))
             log_p[index, :, :2] = _along_components(found, test, curves, seed)
             if are_antibodies and found.kind == "expression":
                 log_p[index, :, 0] = np.minimum(log_p[index, :, 0] - _log_prior_weight(found, test), 0)
             weights[index] = _weights(found.kind, len(y))
+        elif design.members is not None and terms.n_usable > 2 ** design.members.shape[0]:
+            # A t test over so few groups can hardly outlast the search among so many features.
+            weights[index] = _WEIGHTS["few groups"]
     return log_p, weights
 
 

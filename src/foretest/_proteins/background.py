@@ -83,7 +83,7 @@ class Background:
         terms = AdditiveTerms(x, self._projection.with_constant, has_curves=False)
         if not terms.is_usable.any() or not self._varies.any():
             return floor
-        found = components(x, terms, rng)
+        found = components(terms, rng)
         weights = found.falling_weights(max(HALF_RANK, x.shape[0] / _CELLS_PER_COMPONENT))
         dof = self._projection.dof
         along = found.directions.T @ self._residuals
@@ -166,7 +166,7 @@ def log_p_beyond(log_p: np.ndarray, floor: Floor, r2: np.ndarray, n_cells: np.nd
 
     Each p-value is read as a chi-square statistic q, and judged by the noncentral chi-square whose
     noncentrality is the floor times the number of cells. A test over donors, or one that is guarded against
-    outliers, gives less evidence than `n_cells * r2`. It counts as a test on `q / r2` cells.
+    outliers, gives less evidence than `n_cells * r2`. It counts as a test on `(q - df) / r2` cells.
     """
     known = np.nan_to_num(log_p)
     low, high = np.zeros(log_p.shape), 4 * (_EFFECTIVE_DF - known)
@@ -174,6 +174,7 @@ def log_p_beyond(log_p: np.ndarray, floor: Floor, r2: np.ndarray, n_cells: np.nd
         q = (low + high) / 2
         is_below = chi2_log_tail(q, _EFFECTIVE_DF) > known
         low, high = np.where(is_below, q, low), np.where(is_below, high, q)
-    effective = np.minimum(n_cells, q / np.fmax(np.fmax(floor.explained, r2), 1e-300))
+    excess = np.maximum(q - _EFFECTIVE_DF, 0)
+    effective = np.minimum(n_cells, excess / np.fmax(np.fmax(floor.explained, r2), 1e-300))
     beyond = np.maximum(log_p, chi2_log_tail(q, _EFFECTIVE_DF, floor.background * effective))
     return np.where(floor.background > 0, beyond, log_p)

@@ -6,6 +6,7 @@ means chosen on simulations such as those of docs/performance.md; there is no re
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,6 +19,8 @@ from foretest._stats.linalg import leading_singular_vectors
 from foretest.learners._protocol import Learner, Matrix, Predict
 
 SHAPES = ("line", "step", "bump")
+MAX_FEW = 64  # Tuned: no more features than this are treated alike, and keep all their components.
+_FULL_WEIGHT_QUANTILE = 0.995  # Tuned on PBMCs: caps the weights, so that no feature can take over.
 _SHAPE_SHARES = np.array([0.85, 0.05, 0.1])  # Tuned: the prior chance of each shape.
 _STEP_SOFTNESS = 0.5  # Tuned: the squared z-score at which the step has 71% of its height.
 _MAX_LINE = 10.0  # Limit: the z-score at which the line levels off, so that no outlier sets its slope.
@@ -159,10 +162,11 @@ def _posterior_step(
 class _AveragedRidge:
     """Ridge regression on the lines X, averaged over its penalties, in time linear in the stored values.
 
-    `XX'` has eigenvectors u and eigenvalues l. Along each u, the signal's prior variance is v times the
-    noise's. v is proportional to l, which is plain ridge, or to `l^2`, as biology often lies in the leading
-    components. The length of the vector v is one of `_STRENGTHS`, the j-th with the prior `1 / (j + 1)^2`.
-    With `w = v / (1 + v)`, and residuals r of variance 1 and n degrees of freedom,
+    Genes have their `gene_weights`. `XX'` has eigenvectors u and eigenvalues l. Along each u, the signal's
+    prior variance is v times the noise's. v is proportional to l, which is plain ridge, or to `l^2`, as
+    biology often lies in the leading components. The length of the vector v is one of `_STRENGTHS`, the j-th
+    with the prior `1 / (j + 1)^2`. With `w = v / (1 + v)`, and residuals r of variance 1 and n degrees of
+    freedom,
 
         Bayes factor = prod (1 + v)^(-1/2) (1 - sum w (u'r)^2 / n)^(-n/2),    slopes = X' sum u w u'r / l.
 
@@ -172,13 +176,17 @@ class _AveragedRidge:
 
     def __init__(self, terms: AdditiveTerms, rng: np.random.Generator) -> None:
         self._dof = terms.dof
+        self._weights = np.ones((terms.gain.shape[1], 1), np.float32)
+        if terms.gene_weights is not None:
+            self._weights[:, 0] = terms.gene_weights
+            terms = terms.weighted(terms.gene_weights)
         self._components, self._loadings, eigenvalues = principal_components(terms, _N_COMPONENTS, rng)
 
         probes = rng.standard_normal((len(self._components), _N_PROBES), np.float32)
         scores = terms.scores(self._beyond_components(terms.without_nuisance(probes)), 1)
         square_trace = np.square(self._beyond_components(terms.fitted(scores))).sum() / _N_PROBES
-        trace = terms.trace - eigenvalues.sum()
-        has_rest = trace > _MIN_REMAINDER * terms.trace
+        trace = terms.squared_lengths.sum() - eigenvalues.sum()
+        has_rest = trace > _MIN_REMAINDER * terms.squared_lengths.sum()
         rest = min(trace**2 / square_trace, terms.dof - len(eigenvalues)) if has_rest else 0.0
         self._eigenvalues = np.append(np.maximum(eigenvalues, 1e-9), trace / rest if has_rest else np.inf)
         self._dimensions = np.append(np.ones(len(eigenvalues)), rest)
@@ -192,7 +200,7 @@ class _AveragedRidge:
     def posterior(self, residuals: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return log Bayes factors, and features x responses of mean coefficients. `scores` is `X'r`."""
         along = self._components.T @ residuals
-        beyond = scores - self._loadings @ along
+        beyond = self._weights * scores - self._loadings @ along
         squares = np.vstack([along**2, np.square(beyond).sum(0) / self._eigenvalues[-1]])
         shrinkage = self._variances / (1 + self._variances)
         unexplained = np.maximum(1 - shrinkage @ squares / self._dof, 1 - shrinkage.max(1, keepdims=True))
@@ -201,7 +209,7 @@ class _AveragedRidge:
         log_factor = special.logsumexp(log_evidence, axis=0)
         mean_shrinkage = shrinkage.T @ np.exp(log_evidence - log_factor)
         slopes = (mean_shrinkage / self._eigenvalues[:, None]).astype(np.float32)
-        return log_factor, self._loadings @ (slopes[:-1] * along) + slopes[-1] * beyond
+        return log_factor, self._weights * (self._loadings @ (slopes[:-1] * along) + slopes[-1] * beyond)
 
     def _beyond_components(self, block: np.ndarray) -> np.ndarray:
         return block - self._components @ (self._components.T @ block)
@@ -245,8 +253,29 @@ class AdditiveTerms:
             filled = self.shapes.filled
             lengths = filled / np.hypot(filled, damping) * np.hypot(1, damping / x.shape[0])
             self.gain *= lengths.astype(np.float32)
-        self.trace = float(left[0] @ self.gain[0] ** 2)
-        """The sum of the lines' squared lengths."""
+        self.squared_lengths = left[0] * self.gain[0] ** 2
+        """Those of the lines."""
+        is_expression = self.is_usable[0].sum() > MAX_FEW and self.shapes.filled.min() < x.shape[0]
+        is_expression = is_expression and (x.data if sparse.issparse(x) else x).min() >= 0
+        self.gene_weights = self._gene_weights() if is_expression else None
+        """For features that look like expression: many, never negative, and sometimes zero."""
+
+    def _gene_weights(self) -> np.ndarray:
+        """Return each gene's variance over the root of its mean, relative to the largest few.
+
+        That is its spread times the root of its Fano factor, which favours the genes that mark cell types
+        over those that show only counting noise. It was the best of about 20 weightings on real antibodies.
+        """
+        weights = self.shapes.variance / np.sqrt(self.shapes.mean + 1e-300)
+        weights /= np.quantile(weights[self.is_usable[0]], _FULL_WEIGHT_QUANTILE)
+        return np.asarray(np.minimum(weights, 1), np.float32)
+
+    def weighted(self, weights: np.ndarray) -> AdditiveTerms:
+        """Return the same terms, with the length of each multiplied by its feature's weight."""
+        terms = copy(self)
+        terms.gain = self.gain * weights
+        terms.squared_lengths = self.squared_lengths * np.square(weights)
+        return terms
 
     def without_nuisance(self, block: np.ndarray) -> np.ndarray:
         """Return the residuals of a regression on the nuisance terms."""
