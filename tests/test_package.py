@@ -23,6 +23,8 @@ DATA = {
     "sets",
     "result",
     "study",
+    "query",
+    "reference",
 }
 
 

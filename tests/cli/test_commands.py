@@ -154,7 +154,7 @@ def test_a_stopped_run_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", ["spatial", "proteins", "fab"])
 def test_each_option_is_an_argument_of_its_tool(command):
     tool = getattr(ft.tl, commands._TOOLS[command])
-    assert set(options._OPTIONS[command] | options._SHARED) <= set(inspect.signature(tool).parameters)
+    assert set(options._OPTIONS[command]) <= set(inspect.signature(tool).parameters)
 
 
 def test_masks_a_key_and_spots_outside_the_tissue(plain, capsys):

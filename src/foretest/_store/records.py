@@ -118,13 +118,19 @@ PROTEINS = Layout(
     },
     ("qval", "gene_set", "n_significant"),
 )
+IMPUTATION = Layout(
+    "impute_proteins",
+    "protein_imputed",
+    {"obsm": ("",), "obs": ("novelty", "is_novel")},
+    ("", "novelty", "is_novel"),
+)
 MODULES = Layout("spatial_modules", "module", {"var": ("", "membership"), "obsm": ("scores",)})
 ENRICHMENT = Layout("enrichment", "enrichment")
 POWER = Layout("power_study", "svg_power")
 FACTORS = Layout("factorize", "factorize")
 
 TESTS = (SPATIAL, PROTEINS, FAB)
-LAYOUTS = (*TESTS, MODULES, ENRICHMENT, POWER, FACTORS)
+LAYOUTS = (*TESTS, IMPUTATION, MODULES, ENRICHMENT, POWER, FACTORS)
 
 
 def entry_name(key: str, name: str) -> str:

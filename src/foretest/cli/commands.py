@@ -15,11 +15,16 @@ from foretest._inputs.arguments import as_names
 from foretest._inputs.containers import table_of
 from foretest._store.reader import read_run
 from foretest.cli.options import COMPARED, LISTS
-from foretest.cli.outputs import check_guides, check_kinds, check_targets, replacing, show, write
+from foretest.cli.outputs import check_kinds, check_second_table, check_targets, replacing, show, write
 
 logger = logging.getLogger(__name__)
 
-_TOOLS = {"spatial": "spatial_variable_genes", "proteins": "protein_predictability", "fab": "fab_pvalues"}
+_TOOLS = {
+    "spatial": "spatial_variable_genes",
+    "proteins": "protein_predictability",
+    "impute": "impute_proteins",
+    "fab": "fab_pvalues",
+}
 _PRINTED = {
     "spatial": "qval significant r2 fold_change scale found_by exceeds_controls n_slides",
     "proteins": "protein group gene_set qval r2 exceeds_controls top_genes",
@@ -35,10 +40,14 @@ def run(options: argparse.Namespace) -> None:
     parameters = inspect.signature(tool).parameters
     arguments = {name: _in_python(name, value) for name, value in vars(options).items() if name in parameters}
     key = arguments.get("key_added", parameters["key_added"].default)
+    stem = f"{'example' if options.example else options.file.resolve().stem}_{key}"
+    if command == "impute":
+        _impute(options, arguments, key, options.output or [Path(f"{stem}.csv")])
+        return
     figure = options.figure
     if figure is None and not options.output:
-        figure = Path(f"{'example' if options.example else options.file.resolve().stem}_{key}.png")
-    check_guides(options.guides, options.output)
+        figure = Path(f"{stem}.png")
+    check_second_table("--guides", options.guides, options.output)
     check_targets(
         [*options.output, *filter(None, [options.guides])], figure, _inputs(options.file, arguments)
     )
@@ -48,12 +57,7 @@ def run(options: argparse.Namespace) -> None:
     check_kinds(options.output, data)
     for name in set(COMPARED) & set(arguments):
         arguments[name] = _split_at_commas(arguments[name], data, (defaults | arguments).get("groupby"))
-    in_tissue = np.asarray(getattr(data, "obs", {}).get("in_tissue", ()))
-    if "mask_obs" not in arguments and in_tissue.dtype.kind in "biu" and set(in_tissue) == {0, 1}:
-        logger.warning(
-            "Left out %d spots outside the tissue. mask_obs=none tests them.", (in_tissue == 0).sum()
-        )
-        arguments["mask_obs"] = "in_tissue"
+    _keep_to_tissue(data, arguments)
     returned = tool(source, **defaults | arguments)
     data = data if returned is None else returned
 
@@ -73,6 +77,40 @@ def run(options: argparse.Namespace) -> None:
         axes = np.ravel(_draw(command, data, key))
         with replacing(figure) as draft:
             axes[0].figure.savefig(draft, dpi=150, bbox_inches="tight")
+
+
+def _impute(options: argparse.Namespace, arguments: dict[str, Any], key: str, outputs: list[Path]) -> None:
+    """Print the proteins' accuracy. The table that is saved has a row for each cell."""
+    check_second_table("--accuracy", options.accuracy, outputs)
+    files = [] if options.example else [options.file, options.reference_file]
+    check_targets([*outputs, *filter(None, [options.accuracy])], None, files)
+    if options.example:
+        example = ft.datasets.simulated_cite()
+        source, reference = example["rna"][: example.n_obs // 3].copy(), example[example.n_obs // 3 :]
+    else:
+        source, reference = map(read_object, files)
+    data = table_of(source, arguments.get("table_key"))
+    check_kinds(outputs, data)
+    _keep_to_tissue(data, arguments)
+    ft.tl.impute_proteins(source, reference, **arguments)
+
+    accuracy = ft.get.results(data, key)
+    show(accuracy.head(options.top).to_string(float_format="{:.3f}".format, index=False))
+    result = read_run(data, key)
+    marks = {name: result.entry(name).to_numpy() for name in ("novelty", "is_novel")}
+    cells = result.entry("").assign(**marks).rename_axis("cell")
+    for path in filter(None, [*outputs, options.accuracy]):
+        with replacing(path) as draft:
+            write(draft, data, accuracy if path is options.accuracy else cells)
+
+
+def _keep_to_tissue(data: Any, arguments: dict[str, Any]) -> None:
+    in_tissue = np.asarray(getattr(data, "obs", {}).get("in_tissue", ()))
+    if "mask_obs" not in arguments and in_tissue.dtype.kind in "biu" and set(in_tissue) == {0, 1}:
+        logger.warning(
+            "Left out %d spots outside the tissue. mask_obs=none tests them.", (in_tissue == 0).sum()
+        )
+        arguments["mask_obs"] = "in_tissue"
 
 
 def _in_python(name: str, value: Any) -> Any:

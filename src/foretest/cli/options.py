@@ -11,6 +11,7 @@ import foretest as ft
 _SUMMARIES = {
     "spatial": "Print the genes that vary most clearly in space, and save a figure of them.",
     "proteins": "Print the proteins that RNA predicts best, and save a map of all.",
+    "impute": "Predict a reference's proteins in cells with RNA only, and print how well that works.",
     "fab": "Print the genes that differ most clearly between conditions, and save a figure of them.",
 }
 _SHARED = {
@@ -49,6 +50,18 @@ _PROTEINS = {
     "controls": "isotype controls, or their var column",
     "n_modules": "test this many co-expression modules",
 }
+_IMPUTE = {
+    "rna_mod": "the modality with RNA (rna)",
+    "protein_mod": "the reference's modality or obsm entry with proteins (prot)",
+    "sample_key": "the reference's obs column with donors, to hold out whole",
+    "library_key": "the query's obs column with runs that differ in depth",
+    "layer": "the query's layer to use in place of X",
+    "reference_layer": "the same for the reference's RNA",
+    "protein_layer": "the same for its proteins",
+    "mask_obs": "the query's boolean obs column of the cells to impute, or none (in_tissue, if it is one)",
+    "mask_var": "the query's boolean var column of the genes to use",
+    "rng": _LEARNER["rng"],
+} | {name: _SHARED[name] for name in ("table_key", "key_added", "n_jobs")}
 _FAB = {
     "groupby": "the obs column with the conditions, or with a dose",
     "group": "the conditions to test, or a count table's treated columns; spaces or commas part them",
@@ -68,7 +81,9 @@ _FAB = {
     "linking": "robust (the default) or textbook",
     "correction": "adaptive (the default), or plain bh, by or storey",
 }
-_OPTIONS = {"spatial": _SPATIAL | _LEARNER, "proteins": _PROTEINS | _LEARNER, "fab": _FAB}
+_TESTS = {"spatial": _SPATIAL | _LEARNER, "proteins": _PROTEINS | _LEARNER, "fab": _FAB}
+# A command's own options come first, and their wording wins.
+_OPTIONS = {name: own | _SHARED | own for name, own in _TESTS.items()} | {"impute": _IMPUTE}
 _NUMBERS = {"alpha": float, "n_jobs": int, "n_splits": int, "rng": int, "n_modules": int}
 COMPARED = ("group", "reference")
 LISTS = ("covariates", "controls", "genes", "given", *COMPARED)
@@ -84,13 +99,15 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         if not lists:
             commands[options.command].error("one of the arguments FILE --example is required")
         options.file = Path(max(lists, key=lambda values: os.path.exists(values[-1])).pop())
+    if options.command == "impute" and options.example == bool(options.reference_file):
+        commands["impute"].error("pass both FILE and --reference, or only --example")
     return options
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     root = argparse.ArgumentParser(prog="foretest", description=ft.__doc__)
     root.add_argument("--version", action="version", version=ft.__version__)
-    root.set_defaults(guides=None)
+    root.set_defaults(guides=None, figure=None, reference_file=None, accuracy=None)
     commands = root.add_subparsers(required=True, dest="command")
     for name, summary in _SUMMARIES.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -100,14 +117,21 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         source.add_argument("--example", action="store_true", help="use simulated data")
         kinds = "the table as .csv or .tsv, or an annotated copy as .h5ad, .h5mu or .zarr"
         command.add_argument("-o", "--output", type=Path, nargs="+", default=[], metavar="FILE", help=kinds)
-        command.add_argument("--figure", type=Path, help="where to save it (without -o: the current folder)")
+        if name == "impute":
+            for flag, place, meaning in (
+                ("--reference", "reference_file", "the cells with both RNA and proteins"),
+                ("--accuracy", "accuracy", "each protein's held-out accuracy, as .csv or .tsv"),
+            ):
+                command.add_argument(flag, dest=place, type=Path, metavar="FILE", help=meaning)
+        else:
+            meaning = "where to save it (without -o: the current folder)"
+            command.add_argument("--figure", type=Path, help=meaning)
         command.add_argument("--top", type=int, default=10, help="how many rows to print (10)")
         if name == "fab":
             command.add_argument(
                 "--guides", type=Path, metavar="FILE", help="a screen's guides, as .csv or .tsv"
             )
-        # A command's own options come first, and their wording wins.
-        for argument, meaning in (_OPTIONS[name] | _SHARED | _OPTIONS[name]).items():
+        for argument, meaning in _OPTIONS[name].items():
             if argument == "slope":
                 command.add_argument("--slope", action="store_true", default=argparse.SUPPRESS, help=meaning)
                 continue
@@ -124,10 +148,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
 def in_shell_terms(message: str, options: argparse.Namespace) -> str:
     """Turn the Python arguments in a message into options. Quoted names and the user's paths stay."""
-    files = [options.file, options.figure, options.guides, *options.output]
+    files = [options.file, options.figure, options.guides, options.reference_file, *options.output]
     paths = "|".join(re.escape(str(file)) for file in files)
     own = rf"""(?<!\w)'(?:[^'\\]|\\.)*'|"[^"]*"|(?<!\S)(?:{paths})(?!\w)\S*"""
-    argument = rf"(?<![\w/.-])(?:{'|'.join(_OPTIONS[options.command] | _SHARED)})(?![\w/-]|\.\w)"
+    argument = rf"(?<![\w/.-])(?:{'|'.join(_OPTIONS[options.command])})(?![\w/-]|\.\w)"
     listed = rf"(?:(?<!such) as )?{argument}(?:=(?:True\b)?|(?:(?:,| and| or) {argument})*)"
 
     def reword(match: re.Match[str]) -> str:

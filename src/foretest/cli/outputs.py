@@ -18,6 +18,7 @@ import pandas as pd
 from foretest._formats.tenx import POSITION_FILES
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_FORMULA = r"^(\s*[-+=@]|[\t\r])"
 _OUTPUTS = (*_SEPARATORS, ".h5ad", ".h5mu", ".zarr")
 _FIGURES = (".png", ".pdf", ".svg", ".eps", ".jpg", ".jpeg", ".tif", ".tiff")
 
@@ -41,10 +42,10 @@ def check_targets(outputs: Sequence[Path], figure: Path | None, inputs: Sequence
             raise OSError(f"The folder {path} exists, and is not replaced. Remove it, or choose another.")
 
 
-def check_guides(path: Path | None, outputs: Sequence[Path]) -> None:
-    """Refuse a name for the guides that is no table's, or that the genes' table has too."""
+def check_second_table(flag: str, path: Path | None, outputs: Sequence[Path]) -> None:
+    """Refuse a name for a further table that is no table's, or that an output has too."""
     if path and (path.suffix.lower() not in _SEPARATORS or path.resolve() in map(Path.resolve, outputs)):
-        raise ValueError(f"--guides {path} must end in .csv or .tsv, and differ from each --output.")
+        raise ValueError(f"{flag} {path} must end in .csv or .tsv, and differ from each --output.")
 
 
 def check_kinds(outputs: Sequence[Path], data: Any) -> None:
@@ -128,5 +129,5 @@ def _as_text(table: pd.DataFrame) -> pd.DataFrame:
     """Put an apostrophe before what a spreadsheet would run as a formula."""
     table = table.reset_index(drop=table.index.name is None)
     for name in table.select_dtypes(exclude=["number", "bool"]):
-        table[name] = table[name].astype("string").str.replace(r"^(\s*[-+=@]|[\t\r])", r"'\1", regex=True)
-    return table
+        table[name] = table[name].astype("string").str.replace(_FORMULA, r"'\1", regex=True)
+    return table.rename(columns=lambda name: re.sub(_FORMULA, r"'\1", str(name)))

@@ -20,6 +20,7 @@ from foretest._store.records import (
     ENRICHMENT,
     FAB,
     FACTORS,
+    IMPUTATION,
     MODULES,
     POWER,
     PROTEINS,
@@ -55,7 +56,8 @@ def results(
     Returns
     -------
     A copy. Results for genes are indexed by gene, and what was not tested comes last. Significant spatial
-    genes are ordered by `r2`, and all else by p-value. The manual's page on results explains the columns.
+    genes and imputed proteins are ordered by `r2`, and all else by p-value. The manual's page on results
+    explains the columns.
     """
     run = read_run(adata, key, SPATIAL) if per_slide else read_run(adata, key)
     table = _slide_table(run) if per_slide else run.table(per_guide=per_guide)
@@ -69,6 +71,8 @@ def results(
             table.insert(0, "gene", run.data.var[run.params["targets"]].to_numpy())
     if run.layout is MODULES:
         return table.dropna().sort_values(["module", "membership"], ascending=[True, False])
+    if run.layout is IMPUTATION:
+        return table.sort_values("r2", ascending=False, kind="stable")
     if run.layout is SPATIAL:
         # On a large slide most genes are significant, and p then says more about counts than about patterns.
         strength = np.where(table["significant"], table["r2"], -np.inf)

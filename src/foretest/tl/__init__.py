@@ -3,6 +3,7 @@
 from foretest.tl._enrichment import enrichment
 from foretest.tl._fab_pvalues import fab_pvalues
 from foretest.tl._factorize import factorize
+from foretest.tl._impute_proteins import impute_proteins
 from foretest.tl._null_pvalues import null_pvalues
 from foretest.tl._protein_power import protein_power
 from foretest.tl._protein_predictability import protein_predictability
@@ -14,6 +15,7 @@ __all__ = [
     "enrichment",
     "fab_pvalues",
     "factorize",
+    "impute_proteins",
     "null_pvalues",
     "protein_power",
     "protein_predictability",

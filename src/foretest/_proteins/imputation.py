@@ -1,0 +1,275 @@
+"""Impute a query block by block, with models of the reference at the query's depth, and say how well."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from foretest._compute.parallel import Threads
+from foretest._proteins.imputer import Imputer
+from foretest._proteins.ridge import fit_ridge
+from foretest._proteins.states import MAX_SURPRISE, States, cluster
+from foretest._stats.bases import curve_basis
+
+MIN_CELLS = 30
+"""Limit: the fewest reference cells from which a protein is learned."""
+MIN_GENES = 20
+"""Limit: fewer shared genes are an accident of naming, and not a panel."""
+RELIABLE_R2 = 0.1
+"""Tuned: above the isotype controls of four panels of blood cells."""
+_BLOCK_CELLS = 2048
+_SAMPLED_CELLS = 5000
+"""Speed: the cells from which a library's depth, the states, and the cutoff for novelty are estimated."""
+_N_FOLDS = 5
+_HELD_OUT_CELLS = 2500
+"""Speed: without donors, folds are run until this many cells have been held out."""
+_MAX_FOLD_CELLS = 15_000
+"""Speed: a fold learns from no more cells, so the accuracy of a larger reference errs on the low side."""
+_STEPS_PER_HALVING = 2
+"""Speed: libraries share a model whose depth is within 19% of theirs."""
+_MIN_DEPTH = 10
+"""Limit: the reference's median cell is not thinned to fewer counts."""
+_MIXED_SPREAD = 2
+"""Tuned: no single run of blood cells had log depths this many times as wide as another's."""
+_NOVELTY_QUANTILE, _NOVELTY_MARGIN = 0.99, 1.5
+"""Tuned on blood cells: the margin over the reference's own oddest cells leaves room for another run."""
+_DEPTH_MARGIN = 4
+"""Limit: a cell is novel if it is this many times shallower than all but the oddest reference cells."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Cells with both kinds of values, on the genes that the query has too."""
+
+    counts: sparse.csr_array
+    proteins: np.ndarray
+    donors: np.ndarray | None
+
+    def take(self, rows: np.ndarray) -> Reference:
+        """Return those of these cells that have counts."""
+        rows = rows[np.diff(self.counts.indptr)[rows] > 0]
+        return Reference(
+            self.counts[rows], self.proteins[rows], None if self.donors is None else self.donors[rows]
+        )
+
+    def filled(self) -> Reference:
+        """Return the cells that have counts, or refuse too few."""
+        n_cells = np.count_nonzero(np.diff(self.counts.indptr))
+        if n_cells < MIN_CELLS:
+            raise ValueError(
+                f"Only {n_cells} cells of the reference have proteins and counts of the shared genes. Pass "
+                f"a reference with at least {MIN_CELLS}."
+            )
+        return self if n_cells == len(self.proteins) else self.take(np.arange(len(self.proteins)))
+
+
+@dataclass(frozen=True)
+class Query:
+    """Cells that are read on demand."""
+
+    n_cells: int
+    libraries: list[np.ndarray]
+    """The rows of each library that are to be imputed."""
+    read: Callable[[np.ndarray], sparse.csr_array]
+    """From rows to their counts of the reference's genes."""
+
+
+class Imputation(NamedTuple):
+    """A row for each cell of the query, with NaN where it was masked."""
+
+    proteins: np.ndarray
+    novelty: np.ndarray
+    accuracy: pd.DataFrame
+    library_depths: np.ndarray
+    """Relative to the reference, for cells of the same kind."""
+    has_mixed_depths: bool
+    is_used: np.ndarray
+    """For each shared gene, whether the query measured it."""
+
+
+class _Model(NamedTuple):
+    """What was learned from the reference at one depth."""
+
+    imputer: Imputer
+    usual_surprise: float
+    lowest_depth: float
+
+
+def impute(
+    query: Query, reference: Reference, seed: int, pool: Threads, advance: Callable[[float], object]
+) -> Imputation:
+    """Thin the reference to the depth of each library, learn from it, and predict."""
+    reference = reference.filled()
+    n_known = (~np.isnan(reference.proteins)).sum(0)
+    is_rare = n_known < MIN_CELLS
+    reference = replace(reference, proteins=np.where(is_rare, np.nan, reference.proteins).astype(np.float32))
+    sample, labels = _labelled_sample(reference, seed)
+    is_used = ~States.of(sample, labels).unmeasured(query.read(_spaced(np.concatenate(query.libraries))))
+    if not is_used.all():
+        if is_used.sum() < MIN_GENES:
+            raise ValueError("The query has no counts of the genes that it shares. Check layer and mask_var.")
+        reference = replace(reference, counts=reference.counts[:, is_used]).filled()
+        sample, labels = _labelled_sample(reference, seed)
+        read_shared = query.read
+        query = replace(query, read=lambda rows: read_shared(rows)[:, is_used])
+    states = States.of(sample, labels)
+    measured = pool.map(lambda rows: _depth(states, query.read(_spaced(rows))), query.libraries)
+    depths, spreads = np.transpose(measured)
+    # Counting noise widens the depths of a shallow library.
+    usual_spread = _depth(states, sample)[1] + 1 / np.sqrt(depths * np.median(sample.sum(1)))
+    sizes = np.array([len(rows) for rows in query.libraries])
+    is_mixed = (spreads > _MIXED_SPREAD * usual_spread) & (sizes >= MIN_CELLS)
+    rates = _thinning_rates(depths, float(np.median(sample.sum(1))))
+    main_rate = np.quantile(np.repeat(rates, sizes), 0.5, method="lower")
+
+    def thinned_reference(rate: float) -> Reference:
+        counts = _thinned(reference.counts, rate, np.random.default_rng([seed, 1]))
+        return replace(reference, counts=counts).filled()
+
+    def learn(rate: float) -> _Model:
+        cells = thinned_reference(rate)
+        imputer = Imputer.fit(cells.counts, cells.proteins, np.random.default_rng([seed, 2]))
+        lowest = float(np.quantile(cells.counts.sum(1), 1 - _NOVELTY_QUANTILE))
+        return _Model(imputer, _usual_surprise(sample, labels, rate, seed), lowest)
+
+    learning = {rate: pool.submit(learn, rate) for rate in np.unique(rates)}
+    accuracy = _held_out_accuracy(thinned_reference(main_rate), states, seed, pool)
+    accuracy["n_cells"] = n_known
+    models = {rate: task.result() for rate, task in learning.items()}
+
+    proteins = np.full((query.n_cells, reference.proteins.shape[1]), np.nan, np.float32)
+    novelty = np.full(query.n_cells, np.nan, np.float32)
+
+    def predict(block: tuple[int, np.ndarray]) -> int:
+        library, rows = block
+        model = models[rates[library]]
+        depth = float(depths[library] / rates[library])
+        counts = query.read(rows)
+        totals = counts.sum(1)
+        proteins[rows] = np.where(totals[:, None] > 0, model.imputer.predict(counts, depth), np.nan)
+        evidence, detected = states.surprise(counts, min(1, 1 / depth))
+        novelty[rows] = np.maximum(
+            evidence / (_NOVELTY_MARGIN * model.usual_surprise * detected + MAX_SURPRISE),
+            model.lowest_depth * depth / (_DEPTH_MARGIN * np.maximum(totals, 0.1)),
+        )
+        return len(rows)
+
+    blocks = [
+        (library, rows[first : first + _BLOCK_CELLS])
+        for library, rows in enumerate(query.libraries)
+        for first in range(0, len(rows), _BLOCK_CELLS)
+    ]
+    for n_cells in pool.imap(predict, blocks):
+        advance(n_cells)
+    return Imputation(proteins, novelty, accuracy, depths, bool(is_mixed.any()), is_used)
+
+
+def _spaced(rows: np.ndarray) -> np.ndarray:
+    return rows[:: 1 + (len(rows) - 1) // _SAMPLED_CELLS]
+
+
+def _labelled_sample(reference: Reference, seed: int) -> tuple[sparse.csr_array, np.ndarray]:
+    sample = reference.counts[_spaced(np.arange(len(reference.proteins)))]
+    return sample, cluster(sample, np.random.default_rng([seed, 0]))
+
+
+def _depth(states: States, counts: sparse.csr_array) -> tuple[float, float]:
+    """Return how many times deeper a library is than the reference, and the width of its log depths."""
+    ratios = states.relative_depths(counts)
+    if not ratios.any():
+        return 1.0, 0.0
+    low, median, high = np.quantile(ratios[ratios > 0], [0.1, 0.5, 0.9])
+    return float(median), float(np.log(high / low))
+
+
+def _thinning_rates(library_depths: np.ndarray, reference_depth: float) -> np.ndarray:
+    bounded = np.minimum(np.maximum(library_depths, _MIN_DEPTH / reference_depth), 1)
+    return np.asarray(np.exp2(np.rint(_STEPS_PER_HALVING * np.log2(bounded)) / _STEPS_PER_HALVING))
+
+
+def _thinned(counts: sparse.csr_array, rate: float, rng: np.random.Generator) -> sparse.csr_array:
+    """Keep each molecule with this chance. A fraction of a count is first rounded at random."""
+    if rate == 1:
+        return counts
+    thinned = counts.copy()
+    for part in np.array_split(thinned.data, 1 + counts.nnz // 2**22):
+        part[:] = rng.binomial((part + rng.random(len(part))).astype(int), rate)
+    thinned.eliminate_zeros()
+    return thinned
+
+
+def _usual_surprise(counts: sparse.csr_array, labels: np.ndarray, rate: float, seed: int) -> float:
+    """Return the surprise for each detected gene that few held-out cells of the reference exceed."""
+    thinned = _thinned(counts, rate, np.random.default_rng([seed, 3]))
+    folds = np.arange(len(labels)) % _N_FOLDS
+    scores = []
+    for fold in range(_N_FOLDS):
+        states = States.of(counts[folds != fold], labels[folds != fold])
+        evidence, detected = states.surprise(thinned[folds == fold])
+        scores.append(evidence / np.maximum(detected, 1))
+    return float(np.quantile(np.concatenate(scores), _NOVELTY_QUANTILE))
+
+
+def _held_out_accuracy(reference: Reference, states: States, seed: int, pool: Threads) -> pd.DataFrame:
+    """Repeat all of the learning, from the choice of genes on, without the cells that it is judged on."""
+    n_cells = len(reference.proteins)
+    order = np.random.default_rng([seed, 4]).permutation(n_cells)
+    totals = reference.counts.sum(1)
+    library_depths = np.ones(n_cells)
+    if reference.donors is None:
+        folds = np.argsort(order) % _N_FOLDS
+        n_folds = min(_N_FOLDS, -(-_HELD_OUT_CELLS * _N_FOLDS // n_cells))
+    else:
+        donors = np.unique(reference.donors, return_inverse=True)[1]
+        folds = donors % _N_FOLDS
+        n_folds = folds.max() + 1
+        ratios = states.relative_depths(reference.counts)
+        library_depths = pd.Series(ratios).groupby(donors).transform("median").to_numpy()
+
+    predicted = np.full((2, *reference.proteins.shape), np.nan, np.float32)
+
+    def hold_out(fold: int) -> None:
+        rows = order[folds[order] != fold][:_MAX_FOLD_CELLS]
+        if len(rows) < MIN_CELLS // 2:
+            return
+        training = reference.take(rows)
+        imputer = Imputer.fit(training.counts, training.proteins, np.random.default_rng([seed, 5, fold]))
+        # A held-out donor is a query with its own depth.
+        depths = np.where(folds == fold, library_depths / np.median(library_depths[rows]), 1)
+        for depth in np.unique(depths[folds == fold]):
+            held = np.flatnonzero((folds == fold) & (depths == depth))
+            predicted[0, held] = imputer.predict(reference.counts[held], float(depth))
+        curve = curve_basis(np.log(np.clip(totals / depths, *imputer.depth_range))).astype(np.float32)
+        by_depth = fit_ridge(curve[rows], training.proteins)[0]
+        predicted[1, folds == fold] = by_depth.predict(curve[folds == fold])
+
+    pool.map(hold_out, range(n_folds))
+    return _accuracy_table(reference.proteins, *predicted)
+
+
+def _accuracy_table(observed: np.ndarray, predicted: np.ndarray, by_depth: np.ndarray) -> pd.DataFrame:
+    is_constant = np.fmin.reduce(observed) == np.fmax.reduce(observed)
+    judged = pd.DataFrame(np.where(np.isnan(predicted), np.nan, observed), dtype=float)
+    variance = judged.var(ddof=0).where(judged.max() > judged.min())
+    error = np.square(judged - predicted).mean()
+    # Between donors, depth alone can do worse than a constant, and beating it would then mean nothing.
+    r2 = 1 - error / np.minimum(np.square(judged - by_depth).mean(), variance)
+    status = np.select(
+        [np.isnan(observed).all(0), is_constant, r2.isna(), r2 < RELIABLE_R2],
+        ["too few cells", "constant", "not validated", "poorly predicted"],
+        "predicted",
+    )
+    return pd.DataFrame(
+        {
+            "r2_total": 1 - error / variance,
+            "r2": r2,
+            "rmse": np.sqrt(error),
+            "reliable": status == "predicted",
+            "status": status,
+        }
+    )
