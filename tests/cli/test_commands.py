@@ -151,7 +151,7 @@ def test_a_stopped_run_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out.csv": "earlier"}
 
 
-@pytest.mark.parametrize("command", ["spatial", "proteins", "fab"])
+@pytest.mark.parametrize("command", ["spatial", "proteins", "impute", "fab"])
 def test_each_option_is_an_argument_of_its_tool(command):
     tool = getattr(ft.tl, commands._TOOLS[command])
     assert set(options._OPTIONS[command]) <= set(inspect.signature(tool).parameters)

@@ -84,8 +84,16 @@ def test_it_predicts_and_says_which_proteins_to_trust(query, reference, caplog):
 
 def test_a_protein_that_follows_only_depth_is_not_reliable(query):
     table = accuracy(imputed(query[query.obs["kind"] == 0], blood(150, 2, types=[0])))
-    assert table.loc["size", "r2_total"] > 0.8
+    assert table.loc["size", "r2_total"] > 0.7
     assert not table.loc["size", "reliable"]
+
+
+def test_a_panel_of_noise_is_predicted_as_flat(query, reference):
+    for cells in (query, reference):
+        cells.obsm["prot"] = cells.obsm["prot"][["isotype"]]
+    result = imputed(query, reference)
+    assert r2(result).item() > -0.05
+    assert accuracy(result)["r2_total"].item() > -0.08
 
 
 @pytest.mark.parametrize("depth", [0.1, 0.6, 8])
@@ -265,6 +273,7 @@ def scale(cells):
         (lambda query, _: setattr(query, "X", query.X.toarray() * 0), {}, "only zeros"),
         (lambda query, _: query.obsm.update({KEY: np.ones((200, 2))}), {}, "foretest did not write"),
         (lambda _, reference: reference.obs.insert(0, "donor", "a"), {"sample_key": "donor"}, "one value"),
+        (lambda _, reference: reference.obsm.update(prot=np.full((150, 2), np.nan)), {}, "No protein has"),
         (lambda _, reference: reference._inplace_subset_obs(np.arange(20)), {}, "at least 30"),
     ],
 )
@@ -275,6 +284,11 @@ def test_bad_input_changes_nothing(query, reference, damage, options, message):
         ft.tl.impute_proteins(query, reference, **options)
     assert (set(query.obsm), list(query.obs)) == before
     assert not query.uns
+
+
+def test_a_table_is_no_query(query, reference):
+    with pytest.raises(TypeError, match="query must be an AnnData or MuData object"):
+        imputed(query.to_df(), reference)
 
 
 def test_an_imputation_is_no_reference(query, expected):

@@ -13,15 +13,15 @@ from scipy import sparse
 from foretest._compute.parallel import Threads
 from foretest._proteins.imputer import Imputer
 from foretest._proteins.ridge import fit_ridge
-from foretest._proteins.states import MAX_SURPRISE, States, cluster
+from foretest._proteins.states import States, cluster
 from foretest._stats.bases import curve_basis
 
 MIN_CELLS = 30
 """Limit: the fewest reference cells from which a protein is learned."""
 MIN_GENES = 20
 """Limit: fewer shared genes are an accident of naming, and not a panel."""
-RELIABLE_R2 = 0.1
-"""Tuned: above the isotype controls of four panels of blood cells."""
+RELIABLE_R2 = 0.2
+"""Tuned: above all but one of the isotype controls in three panels of blood cells."""
 _BLOCK_CELLS = 2048
 _SAMPLED_CELLS = 5000
 """Speed: the cells from which a library's depth, the states, and the cutoff for novelty are estimated."""
@@ -35,9 +35,11 @@ _STEPS_PER_HALVING = 2
 _MIN_DEPTH = 10
 """Limit: the reference's median cell is not thinned to fewer counts."""
 _MIXED_SPREAD = 2
-"""Tuned: no single run of blood cells had log depths this many times as wide as another's."""
+"""Tuned: four studies of blood cells differed by less in the width of their log depths."""
 _NOVELTY_QUANTILE, _NOVELTY_MARGIN = 0.99, 1.5
 """Tuned on blood cells: the margin over the reference's own oddest cells leaves room for another run."""
+_STRAY_SURPRISE = 4.0
+"""Tuned on blood cells: what is allowed besides, so that one stray count marks no shallow cell."""
 _DEPTH_MARGIN = 4
 """Limit: a cell is novel if it is this many times shallower than all but the oddest reference cells."""
 
@@ -107,6 +109,10 @@ def impute(
     reference = reference.filled()
     n_known = (~np.isnan(reference.proteins)).sum(0)
     is_rare = n_known < MIN_CELLS
+    if is_rare.all():
+        raise ValueError(
+            f"No protein has values in {MIN_CELLS} cells of the reference. Check protein_mod and protein_layer."
+        )
     reference = replace(reference, proteins=np.where(is_rare, np.nan, reference.proteins).astype(np.float32))
     sample, labels = _labelled_sample(reference, seed)
     is_used = ~States.of(sample, labels).unmeasured(query.read(_spaced(np.concatenate(query.libraries))))
@@ -154,7 +160,7 @@ def impute(
         proteins[rows] = np.where(totals[:, None] > 0, model.imputer.predict(counts, depth), np.nan)
         evidence, detected = states.surprise(counts, min(1, 1 / depth))
         novelty[rows] = np.maximum(
-            evidence / (_NOVELTY_MARGIN * model.usual_surprise * detected + MAX_SURPRISE),
+            evidence / (_NOVELTY_MARGIN * model.usual_surprise * detected + _STRAY_SURPRISE),
             model.lowest_depth * depth / (_DEPTH_MARGIN * np.maximum(totals, 0.1)),
         )
         return len(rows)

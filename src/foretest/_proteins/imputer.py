@@ -27,6 +27,7 @@ _N_BUMPS = 300  # Speed.
 _BUMP_WIDTH = 0.5  # Tuned: as a share of the mean squared distance between cells.
 _BUMP_CUTOFF = 1e-5  # Limit: combinations of bumps that are smaller are lost in float32.
 _DEPTH_WEIGHT = 0.3  # Tuned: the size of log depth beside features whose variances sum to 1.
+_MIN_SECOND_PENALTY = 0.4  # Tuned: less lets a small reference fit the traces that leaving one out makes.
 _TABLE_COUNT = 100  # Speed: the logarithm of a thinned count with a higher mean is taken to have no noise.
 
 
@@ -149,16 +150,28 @@ class Imputer:
         means = held_out.mean(0)
         scales = np.ma.masked_invalid(proteins).std(0).filled(0).astype(np.float32)
         scales[scales < 1e-6] = np.inf
-        scales *= _spread((held_out - means) / scales)
+        # A held-out prediction has a faint trace of the cell's own value, which must not be magnified.
+        scales *= max(1, _spread((held_out - means) / scales))
         state = np.hstack([(held_out - means) / scales, depth])
         protein_bumps = _Bumps.around(state, rng)
         # The mean of two fits: of the protein itself, and of what the first stage missed.
-        both = fit_ridge(protein_bumps.at(state), np.hstack([proteins, proteins - held_out]))[0]
+        targets = np.hstack([proteins, proteins - held_out])
+        both = fit_ridge(protein_bumps.at(state), targets, _MIN_SECOND_PENALTY)[0]
         second = Ridge(*(np.add(*np.split(part, 2, axis=-1)) for part in both))
         limits = np.array([np.fmin.reduce(proteins), np.fmax.reduce(proteins)], np.float32)
         return cls(
-            genes, gene_scale, axes, depth_range, rna_bumps, first, means, scales, protein_bumps, second, limits
-        )  # fmt: skip
+            genes=genes,
+            gene_scale=gene_scale,
+            axes=axes,
+            depth_range=depth_range,
+            rna_bumps=rna_bumps,
+            first=first,
+            protein_means=means,
+            protein_scales=scales,
+            protein_bumps=protein_bumps,
+            second=second,
+            protein_range=limits,
+        )
 
     def predict(self, counts: sparse.csr_array, library_depth: float = 1.0) -> np.ndarray:
         """Return cells x proteins, for a library `library_depth` times as deep as the training cells."""

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -50,15 +51,30 @@ class ReferenceData(NamedTuple):
     protein_treatment: str
 
 
+def require_object(argument: str, data: Any) -> None:
+    """Refuse what is neither an AnnData nor a MuData object."""
+    if not isinstance(data, AnnData) and not isinstance(getattr(data, "mod", None), Mapping):
+        raise TypeError(f"{argument} must be an AnnData or MuData object, not a {type(data).__name__}.")
+
+
 def query_rna(query: Any, rna_mod: str) -> AnnData:
     """Return the object or its RNA modality."""
+    require_object("query", query)
     if hasattr(query, "mod"):
         require_key("rna_mod", rna_mod, "mod", query.mod)
         query = query.mod[rna_mod]
-    if not isinstance(query, AnnData):
-        raise TypeError(f"query must be an AnnData or MuData object, not a {type(query).__name__}.")
     require_anndata(query)
     return query
+
+
+def column_names(proteins: pd.Index) -> pd.Index:
+    """Return the proteins' names with `_` for `/`, which no column of a saved table may have."""
+    names = pd.Index([str(name).replace("/", "_") for name in proteins], object)
+    if not names.is_unique:
+        raise ValueError(
+            f"Several proteins would be saved as {names[names.duplicated()][0]!r}. Rename those with a '/'."
+        )
+    return names
 
 
 def shared_genes(rna: AnnData, mask_var: Mask, reference_var: pd.DataFrame) -> SharedGenes:
@@ -139,7 +155,7 @@ def read_reference(
     sample_key: str | None,
     rng: np.random.Generator,
 ) -> ReferenceData:
-    """Read the cells that have both kinds of values, or a sample of them. `layers` are RNA's and protein's."""
+    """Read the cells that have both kinds of values, or a sample. `layers` are the RNA's and proteins'."""
     layer, protein_layer = layers
     if found.obsm_key is not None and layout_of(found.whole, found.obsm_key) is IMPUTATION:
         raise ValueError(

@@ -7,7 +7,7 @@ import numpy as np
 from foretest._compute.parallel import stop_if_asked
 from foretest._stats.linalg import eigenpairs
 
-_PENALTIES = np.logspace(-2.5, 3, 17)
+_PENALTIES = np.logspace(-2, 3, 16)
 """Limit: in units of the features' total variance. The largest leaves little but the mean."""
 _PENALTY_ROWS = 5000
 """Speed: the penalty is chosen by the errors of about this many cells."""
@@ -27,7 +27,9 @@ class Ridge(NamedTuple):
         return np.asarray(features @ self.slopes + self.intercepts)
 
 
-def fit_ridge(features: np.ndarray, proteins: np.ndarray) -> tuple[Ridge, np.ndarray]:
+def fit_ridge(
+    features: np.ndarray, proteins: np.ndarray, min_penalty: float = 0.0
+) -> tuple[Ridge, np.ndarray]:
     """Return the fit, and each cell's prediction by a fit that has not seen its proteins.
 
     Each protein needs two known values, or else it is predicted as 0.
@@ -42,16 +44,18 @@ def fit_ridge(features: np.ndarray, proteins: np.ndarray) -> tuple[Ridge, np.nda
 
     ridge = Ridge(np.zeros((features.shape[1], len(means)), np.float32), np.zeros(len(means), np.float32))
     held_out = np.zeros_like(filled)
+    penalties = _PENALTIES[min_penalty <= _PENALTIES]
     for columns in patterns.values():
         rows = is_known[:, columns[0]]
-        part, held_out[np.ix_(rows, columns)] = _fit_complete(features[rows], filled[np.ix_(rows, columns)])
+        known = np.ix_(rows, columns)
+        part, held_out[known] = _fit_complete(features[rows], filled[known], penalties)
         held_out[np.ix_(~rows, columns)] = part.predict(features[~rows])
         ridge.slopes[:, columns] = part.slopes
         ridge.intercepts[columns] = part.intercepts
     return ridge, held_out
 
 
-def _fit_complete(x: np.ndarray, y: np.ndarray) -> tuple[Ridge, np.ndarray]:
+def _fit_complete(x: np.ndarray, y: np.ndarray, penalties: np.ndarray) -> tuple[Ridge, np.ndarray]:
     """Choose each protein's penalty by its leave-one-out error. `x` and `y` are overwritten.
 
     With centred `x = U D^(1/2) V'`, the penalty `l` shrinks direction `k` by `s_k = d_k / (d_k + l)`. The fit
@@ -73,7 +77,7 @@ def _fit_complete(x: np.ndarray, y: np.ndarray) -> tuple[Ridge, np.ndarray]:
         to_slopes = (right / np.sqrt(eigenvalues)).astype(np.float32)
         left = x @ to_slopes
     projected = left.T @ y
-    penalties = _PENALTIES * eigenvalues.sum() / len(x)
+    penalties = penalties * eigenvalues.sum() / len(x)
     shrinkage = (eigenvalues[:, None] / (eigenvalues[:, None] + penalties)).astype(np.float32)
     step = 1 + len(x) // _PENALTY_ROWS
     leverages = 1 / len(x) + np.vstack([np.square(part) @ shrinkage for part in np.array_split(left, step)])

@@ -19,9 +19,9 @@ _MAX_STATES, _CELLS_PER_STATE = 30, 40  # Tuned on blood cells, as are the const
 _CLUSTERING_STEPS = 10  # Speed.
 _PSEUDOCOUNT = 0.5  # Derived: Jeffreys' prior.
 _POOLED_SHARE = 0.02  # Tuned: each state has this much of the whole reference in it, as ambient RNA does.
-_BATCH_FOLD = 10  # Tuned: another run or chemistry seldom raises a gene this much, and a new cell type does.
+_BATCH_FOLD = 5  # Tuned: another run or chemistry seldom raises a gene this much, and a new cell type does.
 _CHANCE_SURPRISE = 4.0  # Tuned: what a stray count of a rare gene gives.
-MAX_SURPRISE = 10.0  # Tuned: one gene, such as XIST or a haemoglobin, must not make a cell novel.
+_MAX_SURPRISE = 10.0  # Tuned: one gene, such as XIST or a haemoglobin, must not outweigh all others.
 _MIN_EXPECTED_COUNTS = 50  # Limit: a gene that should have this many counts and has none was not measured.
 
 
@@ -29,7 +29,7 @@ def cluster(counts: sparse.csr_array, rng: np.random.Generator) -> np.ndarray:
     """Label the cells by k-means on principal components, from the starts of k-means++."""
     profiles = log_profiles(counts[:, variable_genes(counts)])
     points = (profiles @ principal_axes(profiles, rng)).astype(float)
-    chosen = [rng.integers(len(points))]
+    chosen = [int(rng.integers(len(points)))]
     for _ in range(min(_MAX_STATES, len(points) // _CELLS_PER_STATE + 2) - 1):
         distances = np.maximum(squared_distances(points, points[chosen]).min(1), 1e-12)
         chosen.append(rng.choice(len(points), p=distances / distances.sum()))
@@ -85,6 +85,6 @@ class States:
         high = np.flatnonzero(values > allowed)
         deviances = values[high] * (np.log(values[high] / allowed[high]) - 1) + allowed[high]
         cells = np.searchsorted(counts.indptr, high, side="right") - 1
-        evidence = np.bincount(cells, np.clip(deviances - _CHANCE_SURPRISE, 0, MAX_SURPRISE), len(lengths))
+        evidence = np.bincount(cells, np.clip(deviances - _CHANCE_SURPRISE, 0, _MAX_SURPRISE), len(lengths))
         detected = sparse.csr_array((np.minimum(values, 1), counts.indices, counts.indptr), counts.shape)
         return evidence, detected.sum(1)

@@ -17,9 +17,11 @@ from foretest._proteins.imputation import Imputation, impute
 from foretest._proteins.read import find_modalities
 from foretest._proteins.read_imputation import (
     ReferenceData,
+    column_names,
     query_rna,
     read_query,
     read_reference,
+    require_object,
     shared_genes,
     shares_cells,
 )
@@ -63,7 +65,7 @@ def impute_proteins(
     Parameters
     ----------
     query
-        The cells to impute, in memory or in a file. Counts may be normalised or log-normalised, but not scaled.
+        The cells to impute, in memory or in a file. Counts may be (log-)normalised, but not scaled.
     reference
         A MuData object, an AnnData object with proteins in `obsm`, or a 10x matrix with both feature types.
         It is not changed. Genes are matched by `var_names`, or by the ids or symbols in `var`.
@@ -112,9 +114,9 @@ def impute_proteins(
     rna = query_rna(target.data, rna_mod)
     modality = "" if rna is target.data else rna_mod
     target.claim(key_added, IMPUTATION, modality)
-    if not isinstance(reference, AnnData) and not hasattr(reference, "mod"):
-        raise TypeError(f"reference must be a MuData or AnnData object, not a {type(reference).__name__}.")
+    require_object("reference", reference)
     found = find_modalities(readable(reference), rna_mod, protein_mod)
+    names = column_names(found.protein_names)
     generator, stored_rng = read_rng(rng)
     genes = shared_genes(rna, mask_var, found.genes)
     paired = read_reference(
@@ -126,7 +128,6 @@ def impute_proteins(
         imputation = impute(cells, paired.cells, int(generator.integers(2**63)), pool, advance)
     has_seen_cells = shares_cells(rna, cells, paired)
 
-    names = pd.Index(found.protein_names.astype(str), object)
     imputation.accuracy.insert(0, "protein", names)
     params = {
         "rna_mod": rna_mod,
@@ -172,7 +173,7 @@ def _report(imputation: Imputation, paired: ReferenceData, key: str, *, has_seen
     table = imputation.accuracy
     if unreliable := table["protein"][~table["reliable"]].tolist():
         logger.warning(
-            "RNA predicts %d of %d proteins poorly or not at all, so do not read their values as levels: %s%s.",
+            "%d of %d proteins are not shown to be predictable, so do not read their values as levels: %s%s.",
             len(unreliable),
             len(table),
             ", ".join(unreliable[:_NAMES_SHOWN]),
