@@ -111,7 +111,7 @@ def impute(
     is_rare = n_known < MIN_CELLS
     if is_rare.all():
         raise ValueError(
-            f"No protein has values in {MIN_CELLS} cells of the reference. Check protein_mod and protein_layer."
+            f"No protein has values in {MIN_CELLS} cells of the reference. Check protein_mod and its layer."
         )
     reference = replace(reference, proteins=np.where(is_rare, np.nan, reference.proteins).astype(np.float32))
     sample, labels = _labelled_sample(reference, seed)

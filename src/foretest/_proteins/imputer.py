@@ -1,7 +1,7 @@
 """The model that predicts proteins from RNA counts at one depth. `docs/imputation.md` has its formulas.
 
-Its constants were tuned on three panels of blood cells (CITE-seq, REAP-seq and ECCITE-seq), with references
-of 100 to 4,000 cells.
+Its constants were tuned on four panels of blood cells (CITE-seq, REAP-seq and ECCITE-seq), with references
+of 100 to 4,300 cells.
 """
 
 from __future__ import annotations
