@@ -8,7 +8,7 @@ from foretest._prediction.fitting import beyond_curves, curve_features
 from foretest._prediction.scoring import design_on_all
 from foretest._prediction.settings import Predictors
 from foretest._stats.kernel_test import kernel_log_p
-from foretest.learners._additive import AdditiveTerms
+from foretest.learners._additive import MAX_FEW, AdditiveTerms
 from foretest.learners._protocol import Matrix, dense
 
 _WEIGHTS = {
@@ -17,10 +17,12 @@ _WEIGHTS = {
     "groups": (0, 0, 0.5, 0.5),
     "few groups": (0, 0, 0.1, 0.9),
     "few cells": (0.91, 0.02, 0.05, 0.02),
-    "many cells": (0.28, 0.06, 0.6, 0.06),
+    "many cells": (0.2, 0.03, 0.6, 0.17),
 }
 """Tuned on real antibodies and planted signals. In few cells, only a broad programme can be told from noise
 among thousands of genes. In many, programmes are found at any weight, and single genes are the hard case."""
+_MANY_GROUPS = 30
+"""Tuned: a t test over fewer groups can hardly outlast the search among many features."""
 _FEW_AND_MANY_CELLS = (100, 1000)
 """Tuned: between these, the weights move from the first to the second."""
 _PREFERENCE_FOR_RAISED = 0.7
@@ -55,8 +57,7 @@ def unsplit_log_p(
             if are_antibodies and found.kind == "expression":
                 log_p[index, :, 0] = np.minimum(log_p[index, :, 0] - _log_prior_weight(found, test), 0)
             weights[index] = _weights(found.kind, len(y))
-        elif design.members is not None and terms.n_usable > 2 ** design.members.shape[0]:
-            # A t test over so few groups can hardly outlast the search among so many features.
+        elif design.members is not None and design.members.shape[0] < _MANY_GROUPS and terms.n_usable > MAX_FEW:
             weights[index] = _WEIGHTS["few groups"]
     return log_p, weights
 

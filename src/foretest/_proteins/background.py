@@ -28,6 +28,8 @@ _MAX_OWN_ODDS = 0.35
 """Tuned on the same: likewise for what antibodies do not have in common, since markers look like that too."""
 _MIN_STANDARD_ERRORS = 2
 """Tuned: antibodies whose mean correlation is below this many standard errors share no background."""
+_MIN_COMMON = 0.01
+"""Tuned: less is what the components miss of a shared programme. Real panels had 0.02 to 0.4."""
 _CELLS_PER_COMPONENT = 50
 """Tuned: more cells show more components."""
 _MIN_GENE_TOTAL = 50
@@ -134,15 +136,17 @@ def _shared(
     covariances = np.maximum(with_reference(left), 0)
     common = with_reference(left)[is_reference].mean()
     doubt = _MIN_STANDARD_ERRORS * np.sqrt(2 / (count * (count - 1) * dof))
-    if common <= doubt:
+    if common <= max(doubt, _MIN_COMMON):
         return np.zeros(len(explained))
     shares = np.minimum(covariances * np.maximum(covariances / common, 1), 1 - explained) * (
         1 - doubt / common
     )
+    # A control with hardly a count has no share to divide by.
+    of_controls = np.maximum(shares[is_control], common).sum()
     odds = [
         min(_MARGIN * (with_reference(predicted)[is_reference].mean() / common - by_chance), _MAX_ODDS),
         min(_MARGIN * np.median(explained) / common, _MAX_OWN_ODDS),
-        min(_MARGIN * explained[is_control].sum() / (shares[is_control].sum() + 1e-300), _MAX_ODDS),
+        min(_MARGIN * explained[is_control].sum() / (of_controls + 1e-300), _MAX_ODDS),
     ]
     return np.asarray(max(*odds, 0) * shares)
 

@@ -166,7 +166,9 @@ class Modalities:
             raise ValueError(
                 "imputed must be a layer's name, or a DataFrame with each barcode and protein once."
             )
-        values = as_floats("imputed", "its table", source.reindex(barcodes, columns=self.protein_names))
+        # `impute_proteins` stores a slash in a name as an underscore.
+        names = [name if name in source else name.replace("/", "_") for name in self.protein_names]
+        values = as_floats("imputed", "its table", source.reindex(barcodes, columns=names))
         if np.isnan(values).all() or np.isinf(values).any():
             raise ValueError(
                 "imputed has infinite values, or none for these cells and proteins, such as "
@@ -217,6 +219,7 @@ def _in_one_object(adata: AnnData, protein_mod: str) -> Modalities:
         if len(antibodies):
             return Modalities(adata, adata, adata, genes, antibodies, None, adata.var_names[antibodies])
         named = [key for key in adata.obsm if key.lower().startswith(("prot", "adt"))]
+        named = [key for key in named if not key.endswith("_imputed")]
         if len(named) != 1:
             raise KeyError(
                 f"No proteins were found. Name their entry of obsm, among {list(adata.obsm)}, as "

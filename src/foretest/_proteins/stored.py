@@ -104,8 +104,8 @@ def stored_cells(run: Run, found: Modalities) -> CiteData:
         for name in ("rna", "proteins")
     ):
         raise ValueError(
-            f"The values have been transformed since the test under key={run.key!r}, so it cannot be "
-            "repeated. Keep the counts in a layer, and run the test on that."
+            f"The values have been transformed since the test under key={run.key!r}, or are now read "
+            "otherwise, so it cannot be repeated. Keep the counts in a layer, and run the test on that."
         )
     return data
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import foretest as ft
 
@@ -44,9 +45,11 @@ _PROTEINS = {
     "protein_mod": "the modality or obsm entry with proteins (prot)",
     "protein_layer": "the proteins' layer to use in place of X",
     "groupby": "the obs column with cell types",
-    "split_by": "the obs column with donors, to hold out whole",
+    "sample_key": "the obs column with donors, to hold out whole",
+    "split_by": "another name for --sample-key",
+    "background": "test against the panel's background (the default), or against no signal at all",
     "genes": "gene names, or keys such as markers",
-    "given": "those that the null may use",
+    "given": "genes or proteins that the null may use; proteins means all others",
     "controls": "isotype controls, or their var column",
     "n_modules": "test this many co-expression modules",
 }
@@ -85,6 +88,7 @@ _TESTS = {"spatial": _SPATIAL | _LEARNER, "proteins": _PROTEINS | _LEARNER, "fab
 # A command's own options come first, and their wording wins.
 _OPTIONS = {name: own | _SHARED | own for name, own in _TESTS.items()} | {"impute": _IMPUTE}
 _NUMBERS = {"alpha": float, "n_jobs": int, "n_splits": int, "rng": int, "n_modules": int}
+_SWITCHES: dict[str, Any] = {"slope": "store_true", "background": argparse.BooleanOptionalAction}
 COMPARED = ("group", "reference")
 LISTS = ("covariates", "controls", "genes", "given", *COMPARED)
 
@@ -132,8 +136,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
                 "--guides", type=Path, metavar="FILE", help="a screen's guides, as .csv or .tsv"
             )
         for argument, meaning in _OPTIONS[name].items():
-            if argument == "slope":
-                command.add_argument("--slope", action="store_true", default=argparse.SUPPRESS, help=meaning)
+            if switch := _SWITCHES.get(argument):
+                command.add_argument(_flag(argument), action=switch, default=argparse.SUPPRESS, help=meaning)
                 continue
             command.add_argument(
                 _flag(argument),

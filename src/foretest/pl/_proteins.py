@@ -271,7 +271,8 @@ def predicted(
     ax.plot(limits, limits, color="0.3", linewidth=0.8)
     ax.set(xlim=limits, ylim=limits, aspect="equal")
     unit = " (log1p counts)" if run.record["treatment"]["proteins"].startswith("counts") else ""
-    ax.set(title=as_text(protein), xlabel=f"Predicted{unit}", ylabel=f"Observed{unit}")
+    source = " from RNA and measured proteins" if "given_proteins" in run.params else ""
+    ax.set(title=as_text(protein), xlabel=f"Predicted{source}{unit}", ylabel=f"Observed{unit}")
     entries = [(legend[name], colour[name]) for name in names[: len(COLOURS)]]
     if len(names) > len(COLOURS):
         entries.append(("other groups", GREY))
