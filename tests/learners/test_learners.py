@@ -4,8 +4,11 @@ import xgboost
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.ensemble import RandomForestRegressor
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LassoCV, LinearRegression
+from sklearn.model_selection import KFold
+from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeRegressor
 
 from foretest.learners import Forest, XGBoost
@@ -102,6 +105,25 @@ def test_an_estimator_without_a_seed_gets_that_of_the_run():
     first, again, other = (fitted(learner, x, y, seed)(x) for seed in (1, 1, 2))
     assert (first == again).all()
     assert (first != other).any()
+
+
+def test_a_splitter_without_a_seed_gets_it_too():
+    x, y = np.random.default_rng(0).normal(size=(2, 50, 6))
+    y += 0.5 * x
+    splitter = KFold(3, shuffle=True)
+    learner = Estimator(make_pipeline(LassoCV(cv=splitter)))
+    first, again, other = (fitted(learner, x, y, seed)(x) for seed in (1, 1, 2))
+    assert (first == again).all()
+    assert (first != other).any()
+    assert splitter.random_state is None
+
+
+def test_a_classifier_may_list_its_mixin_last():
+    class MixinLast(BaseEstimator, ClassifierMixin):
+        pass
+
+    assert Estimator(MixinLast()).is_classifier
+    assert not Estimator(BaseEstimator()).is_classifier
 
 
 @pytest.mark.parametrize(

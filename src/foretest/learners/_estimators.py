@@ -36,7 +36,11 @@ class Estimator(Learner):
         # scikit-learn's own check raises for estimators that do not inherit its tags.
         final = self.estimator[-1] if hasattr(self.estimator, "steps") else self.estimator
         if hasattr(final, "__sklearn_tags__"):
-            return bool(final.__sklearn_tags__().estimator_type == "classifier")
+            from sklearn.base import ClassifierMixin
+
+            # Listed after BaseEstimator, the mixin never gets to set its tag.
+            kind = final.__sklearn_tags__().estimator_type
+            return isinstance(final, ClassifierMixin) if kind is None else bool(kind == "classifier")
         return hasattr(final, "predict_proba") or getattr(final, "_estimator_type", None) == "classifier"
 
     def responses_per_task(self, observations: int) -> int:
@@ -62,6 +66,10 @@ class Estimator(Learner):
         unseeded = [key for key in parameters if key.endswith("random_state") and parameters[key] is None]
         if unseeded:
             estimator.set_params(**dict.fromkeys(unseeded, seed % 2**31))
+        for value in parameters.values():
+            # A splitter such as KFold has no parameters to list. It is the clone's own copy.
+            if hasattr(value, "split") and getattr(value, "random_state", 0) is None:
+                value.random_state = seed % 2**31
         with warnings.catch_warnings():
             if self.is_preset:
                 warnings.simplefilter("ignore", ConvergenceWarning)
