@@ -83,6 +83,49 @@ def forty_donors(rng, k):
     return donors(rng, k, 40)
 
 
+def own_slopes(rng, sizes, slopes):
+    """Each donor has its own slope for each response, and they average 0."""
+    groups = np.repeat(range(len(sizes)), sizes)
+    x = rng.normal(size=(len(groups), 2))
+    y = x[:, :1] * slopes[groups] + rng.normal(size=(len(x), slopes.shape[1]))
+    return x, y, {"groups": groups}
+
+
+def slopes_of_four_donors(rng, k):
+    return own_slopes(rng, [75] * 4, rng.normal(size=(4, k)))
+
+
+def slopes_of_unequal_donors(rng, k):
+    return own_slopes(rng, [300, 100, 40, 20, 10, 5, 2, 1], rng.normal(size=(8, k)))
+
+
+def slopes_skewed(rng, k):
+    return own_slopes(rng, [25] * 12, rng.exponential(size=(12, k)) - 1)
+
+
+def slopes_of_pairs(rng, k):
+    return own_slopes(rng, [2] * 150, rng.normal(size=(150, k)))
+
+
+def slopes_beside_singletons(rng, k):
+    return own_slopes(rng, [1] * 60 + [60] * 4, rng.normal(size=(64, k)))
+
+
+def autocorrelated_visits(rng, k):
+    x, y = (rng.normal(size=(20, 15, width)).cumsum(1).reshape(300, width) for width in (3, k))
+    return x, y, {"groups": np.arange(300) // 15}
+
+
+def labels_of_eight_donors(rng, k):
+    groups = np.arange(240) // 30
+    labels = rng.permuted(np.tile(np.arange(8)[:, None] % 2, k), axis=0)
+    return rng.lognormal(size=(8, 3))[groups] + rng.normal(size=(240, 3)), labels[groups], {"groups": groups}
+
+
+def rare_cases_skewed_features(rng, k):
+    return rng.lognormal(0, 1.5, (200, 3)), rng.permuted(np.tile(np.arange(200)[:, None] < 5, k), axis=0), {}
+
+
 def five_folds(rng, k):
     return rng.normal(size=(60, 20)), rng.normal(size=(60, k)), {"n_folds": 5}
 
@@ -95,7 +138,9 @@ def linear_mean(rng, k):
 CASES = (
     skewed_counts, rare_values, skewed_uneven_noise, cauchy_noise, twenty_observations, copy_wavy,
     copy_small_sample, copy_interactions, copy_thirty_columns, shared_state, donors, forty_donors,
-    five_folds, linear_mean, curves_of_many_columns,
+    five_folds, linear_mean, curves_of_many_columns, slopes_of_four_donors, slopes_of_unequal_donors,
+    slopes_skewed, slopes_of_pairs, slopes_beside_singletons, autocorrelated_visits, labels_of_eight_donors,
+    rare_cases_skewed_features,
 )  # fmt: skip
 
 

@@ -95,6 +95,12 @@ def test_heavy_tails_need_a_robust_choice(options):
     assert (robust < 0.05).mean() > 0.8 > 0.3 > (plain < 0.05).mean()
 
 
+def test_the_rank_sum_finds_a_line_under_cauchy_noise():
+    sample = ft.simulate.heavy_tailed(n_features=20, n_responses=32, signal=0.75)
+    result = ft.prediction_test(*sample, learner="xgboost", statistic="rank_sum", n_splits=3)
+    assert (result.pval < 0.05).mean() > 0.85
+
+
 @pytest.mark.parametrize(
     ("learner", "loss"),
     [
@@ -256,6 +262,7 @@ def test_a_learner_that_raises_for_one_response(x, noise, caplog):
         ({"learner": "forrest"}, "unknown"),
         ({"learner": SVC()}, "too many for classes"),
         ({"learner": SVC(), "loss": "squared"}, "is a classifier"),
+        ({"learner": SVC(), "y": np.arange(300) % 2, "given": np.tri(300, 20).cumsum(0)}, "nine for each"),
         ({"statistic": "f"}, "unknown"),
         ({"n_permutations": 99}, "even noise"),
         ({"n_splits": 0}, "at least 1"),

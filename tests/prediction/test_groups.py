@@ -37,7 +37,14 @@ def visits(rng, k):
     return {"x": x, "y": y, "groups": np.arange(240) // 20}
 
 
+def own_means(rng, k):
+    groups = rng.integers(4, size=240)
+    x, y = (rng.normal(size=(4, width))[groups] + rng.normal(size=(240, width)) for width in (5, k))
+    return {"x": x, "y": y, "groups": groups}
+
+
 CASES = {
+    "means of 4 donors": own_means,
     "4 donors": with_sizes([60] * 4),
     "12 donors": with_sizes([25] * 12),
     "unequal": with_sizes([300, 100, 40, 20, 10, 5, 2, 1]),
@@ -91,6 +98,14 @@ def test_slopes_that_agree_for_want_of_rare_values_are_no_evidence(rng):
 @pytest.mark.parametrize("sizes", [[200] * 4, [600, 200, 100, 50, 50, 5], [2] * 100, [1] * 200], ids=len)
 def test_a_slope_that_all_groups_share_is_found(rng, sizes):
     assert np.median(ft.prediction_test(**own_slopes(rng, sizes, np.ones((len(sizes), 20)))).pval) < 0.002
+
+
+def test_the_search_over_features_does_not_cancel_a_programme_in_few_groups(rng):
+    groups = np.arange(600) // 100
+    state = rng.normal(size=(600, 1))
+    y = state * rng.normal(0.5, 0.15, (6, 200))[groups] + rng.normal(size=(600, 200))
+    result = ft.prediction_test(0.5 * state + rng.normal(size=(600, 300)), y, groups=groups, n_splits=1)
+    assert (result.pval < 3 * result.split_pvals[:, 0]).all()
 
 
 @pytest.mark.parametrize("count", [3, 8])

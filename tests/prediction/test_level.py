@@ -89,9 +89,21 @@ def test_the_default_statistic_does_reject(learner):
     assert rejections(noisy_copy, designs=20, learner=learner) > 0.015
 
 
-@pytest.mark.parametrize("learner", ["auto", "linear", FOREST], ids=str)
+@pytest.mark.parametrize("learner", ["auto", "linear", ft.learners.Forest(n_trees=30)], ids=str)
 def test_given_too_wide_for_curves_in_each_column(learner):
     rejections(wide_noisy_copy, learner=learner)
+
+
+@pytest.mark.parametrize(("learner", "responses"), [("linear", 150), (FOREST, 40)], ids=str)
+def test_x_holds_the_curves_of_many_given_columns(learner, responses):
+    def case(rng, k):
+        z = rng.normal(size=(400, 30))
+        curves = np.column_stack([z**2, np.tanh(2 * z)])
+        y = curves[:, [20, 55, 56, 57, 58, 59]].sum(1, keepdims=True) + 0.5 * rng.normal(size=(400, k))
+        x = np.column_stack([3 * rng.normal(size=400), curves + 0.3 * rng.normal(size=curves.shape)])
+        return {"x": x, "y": y, "given": z}
+
+    rejections(case, responses=responses, learner=learner)
 
 
 @pytest.mark.parametrize("statistic", ["covariance", "rank_sum"])
@@ -107,7 +119,9 @@ def test_given_too_wide_for_curves_in_each_column(learner):
 )
 @pytest.mark.parametrize("case", [skewed_counts, noisy_copy])
 def test_learners_of_other_libraries(case, learner, statistic):
-    rejections(case, designs=4, responses=15, learner=learner, statistic=statistic, n_splits=1)
+    # The lasso often predicts a constant, whose p-value is a half. So the lower bound needs more responses.
+    designs = 20 if (case, learner, statistic) == (skewed_counts, "lasso", "covariance") else 4
+    rejections(case, designs=designs, responses=15, learner=learner, statistic=statistic, n_splits=1)
 
 
 @pytest.mark.parametrize("statistic", STATISTICS)
@@ -138,14 +152,14 @@ def test_folds_of_a_small_sample(learner):
     assert rejections(small, designs=20, learner=learner, n_folds=5) > 0.015
 
 
-@pytest.mark.parametrize("donors", [4, 40])
-def test_donors_have_their_own_means(donors):
+@pytest.mark.parametrize(("donors", "learner"), [(4, "linear"), (40, "auto")])
+def test_donors_have_their_own_means(donors, learner):
     def case(rng, k):
         groups = rng.integers(donors, size=400)
         x, y = (rng.normal(size=(donors, width))[groups] + rng.normal(size=(400, width)) for width in (5, k))
         return {"x": x, "y": y, "groups": groups}
 
-    rejections(case)
+    rejections(case, learner=learner)
     ungrouped = case(np.random.default_rng(0), 40) | {"groups": None}
     assert (ft.prediction_test(**ungrouped).pval < 0.05).mean() > 0.5
 

@@ -11,10 +11,11 @@ import foretest as ft
 from foretest._prediction.conditioning import (
     CovarianceDesign,
     CovarianceTest,
+    NuisanceProjection,
     NuisanceRegression,
     nuisance_terms,
 )
-from foretest._prediction.fitting import Fit, Trainer, curve_features
+from foretest._prediction.fitting import Fit, Trainer, beyond_curves, curve_features
 from foretest._prediction.scoring import HeldOutTest, mse_ratio
 from foretest._prediction.settings import Predictors, Settings
 from foretest._prediction.stage import Stage, _part_due_to_x, run_stage
@@ -57,13 +58,14 @@ def test_the_steps_of_conditioning(rng, learner, width):
     y = covariates**2 + 2 * z[:, -1:] ** 2 + z[:, -2:-1] + np.sin(x[:, :1]) + rng.normal(size=(300, 3))
     design = CovarianceDesign(z, nuisance_terms(z, TRAIN, 150)[TEST], None)
     if learner.sees_given:
-        removed = z if learner.partials_out else covariates
+        removed = z if learner.partials_out or width == 20 else covariates
         own = [learned(learner, given, y, removed)(given[TEST])]
         features = np.hstack([x, given])
         model = learned(learner, features, y, removed)
-        signal = _part_due_to_x(
-            Fit(model, model(features[TEST]), None, None), features[TEST], 2, design.overall, 1
-        )
+        terms = NuisanceProjection(nuisance_terms(z, TRAIN, 150))
+        left = x if width == 2 else beyond_curves(x, curve_features(z, 150), terms, 1)
+        fit = Fit(model, model(features[TEST]), None, None)
+        signal = _part_due_to_x(fit, features[TEST], design.overall.residuals(left[TEST]), 1)
     else:
         own = []
         signal = learned(Additive(has_curves=width == 2), x, y, z)(x[TEST])
@@ -90,7 +92,7 @@ def test_the_signal_is_what_the_given_features_cannot_supply(rng):
         return np.column_stack([rows[:, 0], np.sin(3 * rows[:, 1]), rows[:, 1] + 1e-9 * rows[:, 0]])
 
     fit = Fit(model, model(features), None, None)
-    signal = _part_due_to_x(fit, features, 1, CovarianceDesign(z, z, None).overall, 0)
+    signal = _part_due_to_x(fit, features, NuisanceProjection(z).residuals(features[:, :1]), 0)
     assert np.corrcoef(signal[:, 0], noise[:, 0])[0, 1] > 0.9
     assert not signal[:, 1:].any()
 
@@ -127,6 +129,41 @@ def test_a_prediction_includes_the_nuisance_terms(rng, learner):
     x, z = rng.normal(size=(2, 150, 1))
     trainer = Trainer(5 + 2 * z, NuisanceRegression(z, z), 0, is_huber=False)
     np.testing.assert_allclose(trainer.fit(learner, x, x).predictions, 5 + 2 * z, atol=0.01)
+
+
+@pytest.mark.parametrize("learner", [None, Additive(), LeastSquares(), FOREST], ids=str)
+def test_a_sparse_covariate_does_not_carry_predictions_out_of_range(rng, learner):
+    x, z, y = rng.normal(size=(3, 30, 2))
+    z[:, 1] = np.arange(30) < 2
+    z[:2, 0] = [2, 3]
+    y[:2] = [[-3, 3], [3, -3]]
+    terms = np.column_stack([z, z[:, 0] * z[:, 1]])
+    # A held-out row that has the sparse column, at an ordinary value of the other.
+    nuisance = NuisanceRegression(terms, np.vstack([[0, 1, 0], terms[1:]]))
+    bounded, free = (
+        Trainer(y, nuisance, 0, is_huber=False, is_bounded=each).fit(learner, x, x).predictions
+        for each in (True, False)
+    )
+    assert np.abs(free).max() > 5
+    np.testing.assert_array_equal(bounded, np.clip(free, y.min(0), y.max(0)))
+
+
+def test_r2_is_bounded_where_z_fits_the_only_nonzero_held_out_value(rng):
+    x, z = rng.normal(size=(2, 40, 1))
+    z[0] = 20
+    y = np.arange(40) < 2
+    results = [ft.prediction_test(x, y, z, learner="linear", n_splits=1, rng=seed) for seed in range(12)]
+    assert min(result.r2[0] for result in results) == min(result.r2_low[0] for result in results) == -1
+
+
+def test_only_learners_are_spared_the_outliers_of_a_symmetric_response(rng):
+    y = np.column_stack([rng.standard_cauchy(400), rng.lognormal(size=400), rng.random(400) < 0.1])
+    nothing = y[:, :0]
+    trainer = Trainer(y, NuisanceRegression(nothing, nothing), 0, is_huber=False, clips_outliers=True)
+    np.testing.assert_allclose(trainer.fit(None, nothing, nothing).predictions[0], y.mean(0))
+    seen = trainer.fit(LeastSquares(), np.eye(400), np.eye(400)).predictions
+    assert 3 < np.abs(seen[:, 0]).max() < 5
+    np.testing.assert_allclose(seen[:, 1:], y[:, 1:], atol=1e-8)
 
 
 def fixed(predictions):

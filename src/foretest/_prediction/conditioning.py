@@ -13,6 +13,7 @@ from scipy import sparse, special
 from foretest._stats.bases import group_means, membership
 from foretest._stats.comparisons import covariance_z
 from foretest._stats.groups import mean_slope_z
+from foretest._stats.labels import label_z
 from foretest._stats.linalg import orthonormalising
 from foretest._stats.multiple_testing import cauchy_combination
 
@@ -89,6 +90,12 @@ def terms_suffice(z: np.ndarray, n_rows: int) -> bool:
     per_column, per_component = _CURVES_NEEDED
     needed = per_column * count + per_component * min(count, _COMPONENTS)
     return count < 2 or _curve_budget(z, n_rows) >= needed
+
+
+def lacks_squares(z: np.ndarray, n_rows: int) -> bool:
+    """Whether some of many columns get fewer than their first two curves, of which the square is one."""
+    count = len(_non_binary(z))
+    return count > _COMPONENTS and _curve_budget(z, n_rows) < 2 * count
 
 
 def _curve_budget(z: np.ndarray, n_rows: int) -> int:
@@ -324,4 +331,6 @@ def _z(
     """Test independent rows. `residuals` and `left` are what the projection leaves of `y` and `f`."""
     if projection.dof < _MIN_DOF:
         return np.full(f.shape[1], np.nan)
-    return covariance_z(residuals, left, projection.dof, projection.leverage)
+    z = covariance_z(residuals, left, projection.dof, projection.leverage)
+    by_label = label_z(y, residuals, f, left, projection.dof, projection.leverage)
+    return np.where(np.isnan(by_label), z, by_label)

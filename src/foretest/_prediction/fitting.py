@@ -7,11 +7,14 @@ import numpy as np
 from scipy import sparse
 
 from foretest._prediction.conditioning import NuisanceProjection, NuisanceRegression, terms_suffice
+from foretest._stats.comparisons import is_skewed
 from foretest.learners._additive import Additive
 from foretest.learners._protocol import Learner, Matrix, Predict, as_features, dense
 
 _HUBER_THRESHOLD = 1.345 * 1.4826
 """Derived: in median absolute deviations, the threshold that is 95% efficient under normal noise."""
+_FENCE = 1.5
+"""Tuned: on Cauchy noise. In interquartile ranges beyond the quartiles, as in a box plot."""
 
 
 @dataclass(frozen=True)
@@ -24,20 +27,40 @@ class Fit:
     remainder: np.ndarray | None
     """What the nuisance terms are to explain in the training rows."""
     nuisance: NuisanceRegression
+    bounds: tuple[np.ndarray, np.ndarray] | None = None
+    """The range of the training responses. A regression on a sparse column can extrapolate far beyond it."""
 
     @cached_property
     def predictions(self) -> np.ndarray:
         """The sum of both parts."""
-        if self.remainder is None:
-            return self.learned
-        return np.asarray(self.learned + self.nuisance.predicted(self.remainder))
+        return self.with_nuisance(self.learned)
+
+    def with_nuisance(self, learned: np.ndarray) -> np.ndarray:
+        """Add the nuisance terms' part to a learner's, and keep the sum within the bounds."""
+        total = np.asarray(learned + self._nuisance_part)
+        return total if self.bounds is None else np.clip(total, *self.bounds)
+
+    @cached_property
+    def _nuisance_part(self) -> np.ndarray | float:
+        return 0.0 if self.remainder is None else self.nuisance.predicted(self.remainder)
 
 
 class Trainer:
     """Fits any learner to one block of training responses."""
 
-    def __init__(self, y: np.ndarray, nuisance: NuisanceRegression, seed: int, *, is_huber: bool) -> None:
+    def __init__(
+        self,
+        y: np.ndarray,
+        nuisance: NuisanceRegression,
+        seed: int,
+        *,
+        is_huber: bool,
+        is_bounded: bool = True,
+        clips_outliers: bool = False,
+    ) -> None:
+        self._for_learners = _without_outliers(y) if clips_outliers else y
         self._y = y
+        self._bounds = (y.min(0), y.max(0)) if is_bounded else None
         self._nuisance = nuisance
         self._seed = seed
         self.huber_threshold = _huber_threshold(y) if is_huber else None
@@ -48,7 +71,7 @@ class Trainer:
         Huber's loss with threshold c is approached by two steps of majorisation. Each fits m + clip(y - m,
         -c, c) by least squares, where m is first the median and then the first step's fit.
         """
-        target = self._y
+        target = self._y if learner is None else self._for_learners
         if (threshold := self.huber_threshold) is not None:
             centre = np.median(self._y, axis=0)
             target = centre + np.clip(self._y - centre, -threshold, threshold)
@@ -59,7 +82,7 @@ class Trainer:
         learned = model(test)
         if not np.isfinite(learned).all():
             raise ValueError("The learner predicted NaN or infinity.")
-        return Fit(model, learned, remainder, self._nuisance)
+        return Fit(model, learned, remainder, self._nuisance, self._bounds)
 
     def _train(self, learner: Learner | None, x: Matrix, y: np.ndarray) -> tuple[Predict, np.ndarray | None]:
         basis = self._nuisance.basis
@@ -81,6 +104,13 @@ def _huber_threshold(y: np.ndarray) -> np.ndarray:
     for column in np.flatnonzero((typical == 0) & deviations.any(0)):
         typical[column] = np.median(deviations[deviations[:, column] > 0, column])
     return np.asarray(_HUBER_THRESHOLD * typical)
+
+
+def _without_outliers(y: np.ndarray) -> np.ndarray:
+    """Clip each column at Tukey's fences, unless it is skewed or mostly tied: then its tail is the signal."""
+    low, high = np.quantile(y, [0.25, 0.75], axis=0)
+    reach = np.where((high > low) & ~is_skewed(y), _FENCE * (high - low), np.inf)
+    return np.asarray(np.clip(y, low - reach, high + reach))
 
 
 def features_for(learner: Learner, x: Matrix, given: np.ndarray) -> Matrix:

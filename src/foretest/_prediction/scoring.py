@@ -20,6 +20,8 @@ from foretest._stats.groups import ratio_variance
 
 _MIN_PROBABILITY = 1e-3
 """Limit: keeps the cross-entropy finite for a learner that predicts 0 or 1."""
+MAX_MSE_RATIO = 2.0
+"""Limit: `r2` stops at -1. The ratio has no bound where Z fits the few nonzero values of a response."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,8 @@ def mse_ratio(
     if (members := design.members) is not None and members.shape[0] > 1:
         by_groups = ratio_variance(members @ np.where(total > 0, influence, 0), members @ np.square(null))
         error = np.maximum(error, np.sqrt(by_groups))
-    return ratio, error
+    shrinkage = MAX_MSE_RATIO / np.maximum(ratio, MAX_MSE_RATIO)
+    return np.minimum(ratio, MAX_MSE_RATIO), error * shrinkage
 
 
 def design_on_all(data: Predictors) -> CovarianceDesign:

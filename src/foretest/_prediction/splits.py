@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from foretest._prediction.conditioning import MIN_TESTED_GROUPS
+from foretest._prediction.conditioning import MIN_TESTED_GROUPS, lacks_squares
 from foretest._prediction.settings import Predictors, Settings
 from foretest._prediction.stage import Stage
 from foretest._stats.status import Status
@@ -57,7 +57,14 @@ def draw_stages(data: Predictors, settings: Settings, rng: np.random.Generator) 
                 Stage(np.flatnonzero(fold < step), np.flatnonzero(fold == step), int(rng.integers(2**63)))
             )
     regressed_out = data.sets[0] if settings.null_is_linear else data.conditions
-    require_rows(regressed_out.shape[1], min(stage.size for stage in stages))
+    n_rows = min(stage.size for stage in stages)
+    require_rows(regressed_out.shape[1], n_rows)
+    if settings.learner.is_classifier and lacks_squares(data.conditions, n_rows):
+        raise TooFewObservationsError(
+            f"The test conditions on {data.conditions.shape[1]} columns, and a part of the split has "
+            f"{n_rows} observations. A classifier needs nine for each column, since it cannot be trained on "
+            "residuals. Pass their leading components, or learner='auto', 'forest' or 'xgboost'."
+        )
     if settings.predicts_all:
         # No stage holds out the first fold of the first split. This one predicts it, but is not tested.
         first = stages[0]

@@ -107,7 +107,8 @@ def _fit_and_test(
         fit = strategy.trainer.fit(strategy.learner, features[stage.train], held_out)
         signal = fit.learned
         if strategy.shuffles_x:
-            signal = _part_due_to_x(fit, held_out, x.shape[1], design.overall, stage.seed)
+            own = _without_curves(features[:, : x.shape[1]], strategy, stage.seed)[stage.test]
+            signal = _part_due_to_x(fit, held_out, design.overall.residuals(own), stage.seed)
         if strategy.curves is not None:
             signal = beyond_curves(signal, strategy.curves[stage.test], design.overall, stage.seed)
         result.statistics.append(np.array([test.log_p(fit, signal), *test.mse_ratio(fit, signal)]))
@@ -154,7 +155,9 @@ def _learn_given(
 ) -> Strategy:
     """Let the learner see X beside the given features. The null model is the learner on those alone."""
     terms = nuisance_terms(data.conditions, stage.train, stage.size)
-    if settings.learner.partials_out:
+    # Where the terms fall short, a learner of all of E[y | Z] would carry what they miss into the signal.
+    is_on_terms = settings.learner.partials_out or (curves is not None and not settings.learner.is_classifier)
+    if is_on_terms:
         trainer = _trainer(y, terms, stage, settings)
     else:
         trainer = _trainer(y, nuisance_terms(data.covariates, stage.train, stage.size), stage, settings)
@@ -162,7 +165,7 @@ def _learn_given(
     null = trainer.fit(null_learner, data.given[stage.train], data.given[stage.test])
     own_terms = [null.learned]
     if curves is not None:
-        on_terms = trainer if settings.learner.partials_out else _trainer(y, terms, stage, settings)
+        on_terms = trainer if is_on_terms else _trainer(y, terms, stage, settings)
         own_terms.append(on_terms.fit(Additive(), curves[stage.train], curves[stage.test]).learned)
     return Strategy(settings.learner, trainer, null, terms, own_terms, curves, shuffles_x=True)
 
@@ -181,7 +184,19 @@ def _compare_learners(
 
 def _trainer(y: np.ndarray, terms: np.ndarray, stage: Stage, settings: Settings) -> Trainer:
     nuisance = NuisanceRegression(terms[stage.train], terms[stage.test])
-    return Trainer(y[stage.train], nuisance, stage.seed, is_huber=settings.loss == "huber")
+    # Two learners are compared as they are: a clipped line is no line.
+    is_alone = settings.null_learner is None
+    # Ranks ignore outliers, but least squares would fit them in place of the signal.
+    clips_outliers = is_alone and settings.statistic == "rank_sum"
+    is_huber = settings.loss == "huber"
+    return Trainer(
+        y[stage.train],
+        nuisance,
+        stage.seed,
+        is_huber=is_huber,
+        is_bounded=is_alone,
+        clips_outliers=clips_outliers,
+    )
 
 
 def with_given_learner(data: Predictors, stage: Stage, settings: Settings) -> tuple[Settings, str | None]:
@@ -208,15 +223,23 @@ def with_given_learner(data: Predictors, stage: Stage, settings: Settings) -> tu
     )
 
 
-def _part_due_to_x(
-    fit: Fit, features: np.ndarray, width: int, terms: NuisanceProjection, seed: int
-) -> np.ndarray:
-    """Return f(X, Z) - mean f(X*, Z), where f is the learner's model and X the first `width` features.
+def _without_curves(x: np.ndarray, strategy: Strategy, seed: int) -> np.ndarray:
+    """Take out of each feature the curves in Z that the terms lack. No response is used, so all rows can be.
 
-    Each copy X* keeps the regression of X on the nuisance terms, and has its residuals shuffled. So what f
-    gains from X as a mere copy of Z, it also gains from X*.
+    A curve is far easier to find in the one feature that holds it than in a prediction from many.
     """
-    residuals = terms.residuals(features[:, :width])
+    if strategy.curves is None:
+        return x
+    return beyond_curves(x, strategy.curves, NuisanceProjection(strategy.terms), seed)
+
+
+def _part_due_to_x(fit: Fit, features: np.ndarray, residuals: np.ndarray, seed: int) -> np.ndarray:
+    """Return f(X, Z) - mean f(X*, Z), where f is the learner's model and X the first features.
+
+    Each copy X* keeps the regression of X on Z, and has its `residuals` shuffled. So what f gains from X as a
+    mere copy of Z, it also gains from X*.
+    """
+    width = residuals.shape[1]
     expected = features[:, :width] - residuals
     shuffled = features.copy()
     total = np.zeros_like(fit.learned)
@@ -232,13 +255,12 @@ def _importance(fit: Fit, held_out: Matrix, width: int, test: HeldOutTest) -> np
     """Return the rise of the held-out loss, in per cent, when each feature in turn is shuffled."""
     rng = np.random.default_rng(test.seed)
     shuffled = dense(held_out).copy()
-    nuisance_part = fit.predictions - fit.learned
     losses = []
     for feature in range(width):
         original = shuffled[:, feature].copy()
         shuffled[:, feature] = rng.permutation(original)
         learned = fit.model(sparse.csr_array(shuffled) if sparse.issparse(held_out) else shuffled)
-        losses.append(test.loss(nuisance_part + learned).mean(0))
+        losses.append(test.loss(fit.with_nuisance(learned)).mean(0))
         shuffled[:, feature] = original
     loss = test.loss(fit.predictions).mean(0)
     return np.asarray(100 * (np.array(losses) - loss) / (loss + 1e-300))

@@ -22,7 +22,7 @@ def covariance_z(
     The result is the weaker of two z-scores. The first divides S by the root of the HC2 sandwich
     `sum(f^2 e^2 / (1 - leverage))` (MacKinnon and White 1985), with e what the slope of r on f leaves. It
     holds for uneven noise, but collapses where a skewed response happens to lack its rare large values. The
-    second holds there: it is the t test of the correlation c, as `z^2 = -(dof - 3/2) log(1 - c^2)`.
+    second, `correlation_z`, holds there.
     """
     size = np.square(predictions).sum(0)
     total = np.einsum("ij,ij->j", residuals, predictions)
@@ -31,9 +31,17 @@ def covariance_z(
     under_null = weights @ np.square(products)
     products -= total / (size + 1e-300) * np.square(predictions)
     sandwich = np.maximum(weights @ np.square(products), _MIN_SANDWICH * under_null)
-    correlation = _ratio(total, np.square(residuals).sum(0) * size)
-    pooled = np.sqrt((1.5 - dof) * np.log1p(-np.minimum(correlation**2, 1 - 1e-12)))
+    pooled = np.abs(correlation_z(residuals, predictions, dof))
     return np.asarray(np.sign(total) * np.minimum(np.abs(_ratio(total, sandwich)), pooled))
+
+
+def correlation_z(first: np.ndarray, second: np.ndarray, dof: float) -> np.ndarray:
+    """Return the t test of the correlation c of two residuals, as `z^2 = -(dof - 3/2) log(1 - c^2)`."""
+    total, *squares = (
+        np.einsum("ij,ij->j", *pair) for pair in ((first, second), (first,) * 2, (second,) * 2)
+    )
+    explained = np.minimum(np.square(_ratio(total, squares[0] * squares[1])), 1 - 1e-12)
+    return np.asarray(np.sign(total) * np.sqrt((1.5 - dof) * np.log1p(-explained)))
 
 
 def paired_z(null_losses: np.ndarray, losses: np.ndarray) -> np.ndarray:
