@@ -10,7 +10,7 @@ from scipy import special
 
 from foretest._compute.parallel import Threads, scaled
 from foretest._prediction.conditioning import CovarianceTest
-from foretest._prediction.scoring import design_on_all, mse_ratio
+from foretest._prediction.scoring import MAX_MSE_RATIO, design_on_all, mse_ratio
 from foretest._prediction.settings import Predictors, Settings
 from foretest._prediction.splits import MIN_FOLD, TooFewObservationsError, draw_stages, require_rows
 from foretest._prediction.stage import Stage, StageResult, run_stage, with_given_learner
@@ -20,6 +20,9 @@ from foretest._stats.status import Status
 
 _SINGLE_FEATURE_WEIGHT = 0.65
 """Tuned: the single features' share of Cauchy's rule, on the planted proteins of docs/performance.md."""
+_FEW_GROUPS = 12
+"""Tuned: with so few, the search over features has a p-value near 1 even beside a signal, and would cancel
+the splits. It is capped at a half, which the tests over groups are conservative enough to afford."""
 _MAX_LOG_P = -1e-9
 """Limit: a p-value of 1 has an infinite z-score, which would cancel the other folds."""
 _MIN_FITS_FOR_PROCESSES = 40
@@ -65,9 +68,9 @@ class Report:
 
     @property
     def r2_interval(self) -> tuple[np.ndarray, np.ndarray]:
-        """A 95% interval, symmetric in the logarithm of the error, and kept finite."""
+        """A 95% interval, symmetric in the logarithm of the error, and bounded like `r2`."""
         factor = np.exp(np.minimum(special.ndtri(0.975) * self.mse_ratio_se / (self.mse_ratio + 1e-300), 50))
-        return 1 - self.mse_ratio * factor, 1 - self.mse_ratio / factor
+        return 1 - np.minimum(self.mse_ratio * factor, MAX_MSE_RATIO), 1 - self.mse_ratio / factor
 
     def insert(self, part: Report, rows: np.ndarray, responses: np.ndarray) -> None:
         """Take in the report on some of the responses, which have these rows."""
@@ -175,6 +178,8 @@ def _split_fit_test(
     report.mse_ratio_se = np.sqrt(error**2 @ weights**2).mean(-1)
     if singles:
         both = np.stack([report.log_p, np.hstack([single.result() for single in singles])], axis=-1)
+        if data.groups is not None and len(np.unique(data.groups)) <= _FEW_GROUPS:
+            both[..., 1] = np.minimum(both[..., 1], np.log(0.5))
         report.log_p = cauchy_combination(
             both, np.array([1 - _SINGLE_FEATURE_WEIGHT, _SINGLE_FEATURE_WEIGHT])
         )
