@@ -148,6 +148,14 @@ def test_a_sparse_covariate_does_not_carry_predictions_out_of_range(rng, learner
     np.testing.assert_array_equal(bounded, np.clip(free, y.min(0), y.max(0)))
 
 
+def test_a_stage_keeps_its_predictions_in_range(rng):
+    x = rng.normal(size=(300, 1))
+    x[-1] = 50
+    settings = Settings(LeastSquares(), wants_predictions=True)
+    (result,) = run_stage(Predictors([x], NOTHING, NOTHING), x, np.arange(1), Stage(TRAIN, TEST, 1), settings)
+    assert result.predictions[0].max() == pytest.approx(x[TRAIN].max())
+
+
 def test_r2_is_bounded_where_z_fits_the_only_nonzero_held_out_value(rng):
     x, z = rng.normal(size=(2, 40, 1))
     z[0] = 20
@@ -209,6 +217,18 @@ def test_two_learners_are_compared_by_their_groups_mean_losses(rng):
     losses = [np.square(y - each).reshape(12, 10).mean(1) for each in (null, predictions)]
     expected = stats.ttest_rel(*losses, alternative="greater").pvalue
     assert np.exp(test.log_p(fixed(predictions), None)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("statistic", ["t", "rank_sum"])
+def test_the_paired_t_guards_the_normal_tail_over_few_groups(rng, statistic):
+    y, null, predictions = rng.normal(size=(3, 30, 200))
+    own, paired = (
+        held_out(y, null, np.arange(30) // 10, statistic=each, null_learner=FOREST).log_p(
+            fixed(predictions), None
+        )
+        for each in (statistic, "paired_t")
+    )
+    assert (own >= paired).all()
 
 
 def test_hubers_loss_tests_clipped_errors(rng):
