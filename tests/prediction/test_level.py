@@ -119,8 +119,8 @@ def test_x_holds_the_curves_of_many_given_columns(learner, responses):
 )
 @pytest.mark.parametrize("case", [skewed_counts, noisy_copy])
 def test_learners_of_other_libraries(case, learner, statistic):
-    # The lasso often predicts a constant, whose p-value is a half. So the lower bound needs more responses.
-    designs = 20 if (case, learner, statistic) == (skewed_counts, "lasso", "covariance") else 4
+    # Two in three lassos predict a constant, so 8% of p-values are below 0.25. It takes 600 to show over 5%.
+    designs = 40 if (case, learner, statistic) == (skewed_counts, "lasso", "covariance") else 4
     rejections(case, designs=designs, responses=15, learner=learner, statistic=statistic, n_splits=1)
 
 
