@@ -11,7 +11,7 @@ from foretest._prediction.fitting import beyond_curves, curve_features
 from foretest._prediction.scoring import design_on_all
 from foretest._prediction.settings import Predictors
 from foretest._prediction.stage import StageResult
-from foretest._prediction.unsplit import single_feature_log_p
+from foretest._prediction.unsplit import unsplit_log_p
 from foretest.learners._additive import AdditiveTerms, Shapes
 
 
@@ -56,22 +56,26 @@ def test_classes_go_by_cauchys_rule(rng):
     )
 
 
+def single_feature_log_p(data, y, seed):
+    return unsplit_log_p(data, y, seed)[0][..., 2]
+
+
 @pytest.mark.parametrize(
-    ("options", "weight"),
+    ("options", "weights"),
     [
-        ({}, 0.65),
-        ({"loss": "huber"}, 0),
-        ({"learner": "linear"}, 0),
-        ({"statistic": "t"}, 0),
-        ({"null_learner": "linear"}, 0),
+        ({}, [0.2, 0.35, 0.25, 0.2]),
+        ({"loss": "huber"}, [0, 0, 0, 1]),
+        ({"learner": "linear"}, [0, 0, 0, 1]),
+        ({"statistic": "t"}, [0, 0, 0, 1]),
+        ({"null_learner": "linear"}, [0, 0, 0, 1]),
     ],
 )
-def test_the_weight_of_single_features(rng, options, weight):
+def test_the_weights_of_the_tests_on_all_observations(rng, options, weights):
     x = rng.normal(size=(100, 3))
     y = 0.3 * x[:, :1] + rng.normal(size=(100, 1))
     result = ft.prediction_test(x, y, n_splits=1, **options)
-    single = np.exp(single_feature_log_p(Predictors([x], x[:, :0], x[:, :0]), y, 0)).item()
-    assert result.pval[0] == pytest.approx(cauchy([result.split_pvals.item(), single], [1 - weight, weight]))
+    others = np.exp(unsplit_log_p(Predictors([x], x[:, :0], x[:, :0]), y, 0)[0]).ravel()
+    assert result.pval[0] == pytest.approx(cauchy([*others, result.split_pvals.item()], weights), rel=1e-3)
 
 
 @pytest.mark.parametrize("width", [2, 30])

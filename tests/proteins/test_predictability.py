@@ -66,9 +66,9 @@ def test_depth_is_conditioned_on_unless_switched_off(cite, caplog):
         cite, rng.poisson(0.1 * np.asarray(cite["rna"].X.sum(1)) * rng.lognormal(0, 0.3, (900, 400)))
     )
     with caplog.at_level("INFO", "foretest"):
-        assert_null(run(mdata))
+        assert_null(run(mdata, background=False))
     assert "Depth: total RNA counts" in caplog.text
-    assert run(mdata, size_factors=None)["significant"].mean() > 0.5
+    assert run(mdata, size_factors=None, background=False)["significant"].mean() > 0.5
 
 
 @pytest.mark.parametrize("learner", ["additive", "linear"])
@@ -95,15 +95,71 @@ def test_batches(cite, options):
     assert run(mdata)["significant"].mean() > 0.5
 
 
-def test_controls_take_out_the_background_that_they_share(cite):
+def test_a_protein_exceeds_the_controls_by_more_than_the_gene_that_they_all_follow(cite):
     rng, x = np.random.default_rng(0), stats.zscore(log_normalised(cite["rna"].X, 200))
     sticky, own = np.argsort(-cite["rna"].X.getnnz(0))[:2]
-    values = x[:, [sticky]] + 0.5 * rng.normal(size=(900, 5))
+    values = 0.4 * x[:, [sticky]] + 0.5 * rng.normal(size=(900, 5))
     values[:, 0] += x[:, own]
     table = run(with_proteins(cite, values), controls=["p2", "p3", "p4"])
     assert table["exceeds_controls"].tolist() == [True, False, False, False, False]
     assert table["is_control"].tolist() == [False, False, True, True, True]
-    assert (table["r2"] < run(with_proteins(cite, values))["r2"] / 2).iloc[1:].all()
+
+
+def test_brightness_alone_does_not_exceed_the_controls(cite):
+    rng, x = np.random.default_rng(0), stats.zscore(log_normalised(cite["rna"].X, 200))
+    sticky, own = x[:, np.argsort(-cite["rna"].X.getnnz(0))[:2]].T
+    level = np.exp(np.column_stack([0.3 * sticky] * 4 + [0.9 * own]) + rng.normal(0, 0.2, (900, 5)))
+    mdata = with_proteins(cite, rng.poisson(level * [1.5, 1.5, 100, 100, 100]).astype(np.float32))
+    table = run(mdata, controls=["p0", "p1"], background=False)
+    assert (table["r2_low"] > table["control_r2"]).tolist() == [False, False, True, True, True]
+    assert table["exceeds_controls"].tolist() == [False, False, False, False, True]
+
+
+def test_predictions_come_from_rna_and_not_from_the_controls(cite):
+    run(cite, predictions=True)
+    expected = ft.get.predictions(cite, "Ab0")
+    run(cite, predictions=True, controls="isotype_control")
+    pd.testing.assert_frame_equal(ft.get.predictions(cite, "Ab0"), expected)
+
+
+def test_total_r2_includes_depth(cite):
+    rng = np.random.default_rng(0)
+    depth = stats.zscore(np.log(np.asarray(cite["rna"].X.sum(1))))
+    table = run(with_proteins(cite, depth + rng.normal(size=(900, 20))))
+    assert table["r2"].mean() == pytest.approx(0, abs=0.01)
+    assert table["r2_total"].mean() == pytest.approx(0.5, abs=0.04)
+
+
+def test_given_proteins_show_which_antibodies_add_nothing(cite):
+    rng, x = np.random.default_rng(0), stats.zscore(log_normalised(cite["rna"].X, 200))
+    first, second = x[:, np.argsort(-cite["rna"].X.getnnz(0))[:2]].T
+    shared, own = rng.normal(size=(2, 900))
+    values = np.column_stack([shared, shared, first, second + own]) + 0.2 * rng.normal(size=(900, 4))
+    mdata = with_proteins(cite, values)
+    table = run(mdata, given="proteins", predictions=True, alpha=0.01)
+    assert table["significant"].tolist() == [False, False, True, True]
+    np.testing.assert_allclose(table["r2_total"], [0.92, 0.92, 0.96, 0.49], atol=0.09)
+    assert "measured proteins" in ft.pl.predicted(mdata, "p0").get_xlabel()
+    assert run(mdata)["r2_total"].iloc[0] < 0.01
+
+
+def test_a_name_of_both_a_gene_and_a_protein_is_the_gene_unless_marked(cite):
+    cite["prot"].var_names = ["gene1", *cite["prot"].var_names[1:]]
+    for given, n_genes, proteins in (
+        (["gene1", "Ab1"], 199, ["Ab1"]),
+        ("prot:gene1", 200, ["gene1"]),
+        ("gene1", 199, []),
+    ):
+        assert set(run(cite, given=given, n_splits=1)["n_genes"]) == {n_genes}
+        assert list(cite.uns["predictability"]["params"].get("given_proteins", [])) == proteins
+
+
+def test_sample_key_is_the_donor(cite):
+    table = run(cite, sample_key="donor")
+    pd.testing.assert_frame_equal(run(cite, split_by="donor"), table)
+    assert 1e-6 < table.loc["Ab0", "pval"] < 0.05
+    three = (cite["rna"].obs["donor"] != "donor0").to_numpy()
+    assert set(run(cite, sample_key="donor", mask_obs=three)["status"]) == {"too few donors"}
 
 
 def test_each_container_gives_one_result(cite):
@@ -291,6 +347,8 @@ def test_an_imputation_in_place_of_a_learner(cite):
         ({"genes": ["CD4", "CD8A"]}, KeyError, "None of genes"),
         ({"genes": "markers"}, KeyError, "rank_genes_groups"),
         ({"given": {"B": ["gene1"]}, "groupby": "cell_type"}, ValueError, "same groupby"),
+        ({"given": "prot:CD4"}, KeyError, "CD4"),
+        ({"sample_key": "donor", "split_by": "cell_type"}, ValueError, "both name the donor"),
         ({"controls": ["IgG"]}, KeyError, "'IgG9'"),
         ({"imputed": "x", "learner": "forest"}, ValueError, "takes the place"),
         ({"predictions": "mine"}, KeyError, "not among the gene sets"),

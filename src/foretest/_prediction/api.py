@@ -38,11 +38,12 @@ class PredictionResult:
         The standard deviation of those z-scores: how much the splits disagree.
     r2, r2_low, r2_high
         The share of the null model's held-out squared error that the prediction removes, with a 95%
-        interval. It is negative for a learner that overfits.
+        interval. It describes the model that half of the observations train, so the best possible model
+        may do better than `r2_high`. It is negative, down to -1, for a learner that overfits.
     n_observations
         The observations at which the response is not missing.
     status
-        `tested`, `constant`, `too few observations` or `learner failed`.
+        `tested`, `constant`, `too few observations`, `too few donors` (groups) or `learner failed`.
     split_pvals
         Each split's own p-value, along a last axis.
     importance
@@ -108,7 +109,8 @@ def prediction_test(
     learner
         `"auto"`, `"additive"`, `"forest"`, `"xgboost"`, `"linear"`, `"lasso"`, a `learners.Forest` or
         `learners.XGBoost`, or any scikit-learn estimator or pipeline. `"additive"` blends ridge with curves
-        in single features. `"auto"` is that, with interactions if there are at most 12 features.
+        in single features. `"auto"` is that, with interactions if there are at most 12 features. Both are
+        joined by tests of principal components and of single features, on all observations.
     null_learner
         A second learner, which sees the same features. The null is then that `learner` is no better, or
         with `"linear"`, that the mean is linear.
@@ -127,7 +129,7 @@ def prediction_test(
         The parts of each split. Each is predicted from those before it, so with more than the two halves,
         a small sample trains and tests on more.
     groups
-        A label for each observation, such as its donor. A group stays on one side of each split.
+        A label for each observation, such as its donor. Groups are then the unit; at least 4 are needed.
     importance
         Whether to measure each feature's permutation importance, which takes one prediction for each.
     rng

@@ -10,7 +10,7 @@ from scipy import special
 
 from foretest._compute.parallel import Threads, scaled
 from foretest._prediction.conditioning import CovarianceTest
-from foretest._prediction.scoring import design_on_all, mse_ratio
+from foretest._prediction.scoring import MAX_MSE_RATIO, design_on_all, mse_ratio
 from foretest._prediction.settings import Predictors, Settings
 from foretest._prediction.splits import MIN_FOLD, TooFewObservationsError, draw_stages, require_rows
 from foretest._prediction.stage import Stage, StageResult, run_stage, with_given_learner
@@ -67,9 +67,9 @@ class Report:
 
     @property
     def r2_interval(self) -> tuple[np.ndarray, np.ndarray]:
-        """A 95% interval, symmetric in the logarithm of the error, and kept finite."""
+        """A 95% interval, symmetric in the logarithm of the error, and bounded like `r2`."""
         factor = np.exp(np.minimum(special.ndtri(0.975) * self.mse_ratio_se / (self.mse_ratio + 1e-300), 50))
-        return 1 - self.mse_ratio * factor, 1 - self.mse_ratio / factor
+        return 1 - np.minimum(self.mse_ratio * factor, MAX_MSE_RATIO), 1 - self.mse_ratio / factor
 
     def insert(self, part: Report, rows: np.ndarray, responses: np.ndarray) -> None:
         """Take in the report on some of the responses, which have these rows."""

@@ -57,7 +57,9 @@ def unsplit_log_p(
             if are_antibodies and found.kind == "expression":
                 log_p[index, :, 0] = np.minimum(log_p[index, :, 0] - _log_prior_weight(found, test), 0)
             weights[index] = _weights(found.kind, len(y))
-        elif design.members is not None and design.members.shape[0] < _MANY_GROUPS and terms.n_usable > MAX_FEW:
+        elif (
+            design.members is not None and design.members.shape[0] < _MANY_GROUPS and terms.n_usable > MAX_FEW
+        ):
             weights[index] = _WEIGHTS["few groups"]
     return log_p, weights
 

@@ -1,0 +1,77 @@
+"""Cell size and sticky cells are not called biology, and biology beside them is."""
+
+import anndata as ad
+import numpy as np
+import pytest
+from scipy import sparse, stats
+
+import foretest as ft
+from foretest._proteins.background import Floor, log_p_beyond
+
+N_CELLS = 1000
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def cells(rng, log_means, log_proteins):
+    adata = ad.AnnData(sparse.csr_matrix(rng.poisson(np.exp(log_means)), dtype=np.float32))
+    noise = rng.normal(0, 0.3, log_proteins.shape)
+    adata.obsm["protein"] = rng.poisson(30 * np.exp(log_proteins + noise))
+    return adata
+
+
+def results(adata, **options):
+    ft.tl.protein_predictability(adata, n_splits=1, **options)
+    return ft.get.results(adata).sort_index()
+
+
+def two_programmes(rng):
+    """Return genes' log means, and the programmes. Each moves as many genes up as down."""
+    programmes = rng.normal(size=(N_CELLS, 2))
+    loadings = 0.5 * np.repeat([[1, -1, 0, 0, 0], [0, 0, 1, -1, 0]], [20, 20, 20, 20, 120], axis=1)
+    return rng.normal(0.5, 0.3, 200) + programmes @ loadings, *programmes.T[:, :, None]
+
+
+def test_sticky_cells_that_rna_shows_make_no_hits_and_hide_no_markers(rng):
+    genes, stress, lineage = two_programmes(rng)
+    stickiness = (0.2 * stress + rng.normal(0, 0.3, (N_CELLS, 1))) * rng.uniform(0.5, 1.3, 30)
+    is_marker = np.arange(30) < 8
+    adata = cells(rng, genes, stickiness + 0.5 * lineage * is_marker)
+    assert results(adata, background=False)["significant"].all()
+    table = results(adata)
+    assert table["significant"].tolist() == is_marker.tolist()
+    assert (table["background_r2"] > table["r2"])[~is_marker].all()
+    alone = results(adata, mask_var=["protein0", "protein20"])
+    np.testing.assert_allclose(alone["neglog10p"], table["neglog10p"][[0, 20]], rtol=1e-3, atol=1e-6)
+
+
+def test_the_markers_of_a_panel_do_not_leak_into_its_null_antibodies(rng):
+    genes, _, lineage = two_programmes(rng)
+    is_marker = np.arange(60) < 40
+    table = results(cells(rng, genes, rng.normal(0, 0.4, (N_CELLS, 1)) + lineage * is_marker))
+    assert table["significant"].tolist() == is_marker.tolist()
+
+
+def test_a_programme_that_all_antibodies_follow_is_biology_if_they_share_nothing_else(rng):
+    genes, _, lineage = two_programmes(rng)
+    table = results(cells(rng, genes, 0.1 * lineage + np.zeros(30)))
+    assert table["significant"].all()
+    assert table["background_r2"].max() < 0.005
+
+
+def test_an_antibody_that_follows_cell_size_is_null_although_a_programme_moves_total_rna(rng):
+    size, programme = rng.normal(0, 0.3, (N_CELLS, 1)), rng.normal(size=(N_CELLS, 1))
+    genes = size + rng.normal(0.5, 0.5, 300) + 0.7 * programme * (np.arange(300) < 60)
+    adata = cells(rng, genes, np.hstack([size, size + 0.4 * programme]))
+    assert results(adata, background=False)["significant"].all()
+    assert results(adata)["significant"].tolist() == [False, True]
+
+
+def test_a_statistic_at_the_floor_has_a_uniform_p_value(rng):
+    q = rng.noncentral_chisquare(10, 500 * 0.05, 20_000)
+    floor = Floor(np.full(len(q), 0.05), np.zeros(len(q)))
+    beyond = np.exp(log_p_beyond(stats.chi2.logsf(q, 10), floor, floor.explained, np.array(500)))
+    np.testing.assert_allclose([np.mean(beyond < level) for level in (0.5, 0.05)], [0.5, 0.05], rtol=0.1)
