@@ -9,7 +9,7 @@ from foretest._prediction.components import components
 from foretest._prediction.settings import Predictors
 from foretest._prediction.unsplit import unsplit_log_p
 from foretest._stats import kernel_test
-from foretest.learners._additive import AdditiveTerms, Shapes
+from foretest.learners._additive import Additive, AdditiveTerms, Shapes
 
 
 @pytest.fixture
@@ -80,10 +80,13 @@ def test_the_level_in_few_cells(rng, noise, are_antibodies):
         assert (column <= 0.25).mean() > 0.05
 
 
-def test_a_cell_type_is_found_in_few_cells_far_more_often_than_by_splitting(rng):
+def test_a_cell_type_is_found_in_few_cells_about_as_often_as_by_five_components(rng):
     x, kind = expression(rng, 60)
-    result = ft.prediction_test(x, (kind == 1)[:, None] + rng.normal(size=(60, 300)))
-    assert (result.pval < 0.05).mean() > max(0.45, 1.5 * (result.split_pvals < 0.05).mean())
+    y = (kind == 1)[:, None] + rng.normal(size=(60, 300))
+    y -= y.mean(0)
+    explained = np.square(np.linalg.svd(x - x.mean(0))[0][:, :5].T @ y).sum(0) / np.square(y).sum(0)
+    textbook = np.mean(stats.beta.sf(explained, 5 / 2, 54 / 2) < 0.05)
+    assert np.mean(ft.prediction_test(x, y, n_splits=1).pval < 0.05) > 0.85 * textbook > 0.5
 
 
 def test_an_antibody_that_is_raised_in_a_minority_is_favoured(rng):
@@ -109,16 +112,15 @@ def test_a_dense_line_is_found_nearly_as_often_as_by_the_f_test(rng, width):
 
 @pytest.mark.parametrize("n_cells", [100, 200])
 def test_the_interval_covers_the_accuracy_of_a_model_trained_on_half(rng, n_cells):
-    from foretest.learners._additive import Additive
-
-    covered = []
-    for _ in range(6):
-        x, kind = expression(rng, 2000 + n_cells)
-        y = stats.zscore(kind == 1)[:, None] * np.sqrt(0.3 / 0.7) + rng.normal(size=(len(x), 40))
-        result = ft.prediction_test(x[:n_cells], y[:n_cells], n_splits=2)
-        half = rng.permutation(n_cells)[: n_cells // 2]
+    x, kind = expression(rng, 3000)
+    y = stats.zscore(kind == 1)[:, None] * np.sqrt(0.3 / 0.7) + rng.normal(size=(len(x), 40))
+    accuracies, intervals = [], []
+    for rows in rng.permutation(1500)[: 7 * n_cells].reshape(7, -1):
+        result = ft.prediction_test(x[rows], y[rows])
+        intervals.append([result.r2_low, result.r2_high])
+        half = rows[::2]
         predict = Additive().train(x[half], y[half], np.full((len(half), 1), len(half) ** -0.5), 0)
-        accuracy = 1 - (y[n_cells:] - predict(x[n_cells:])).var(0) / y[n_cells:].var(0)
-        covered.append((result.r2_low <= accuracy) & (accuracy <= result.r2_high))
-        assert (result.r2_low <= 0.3).mean() > 0.9
-    assert np.mean(covered) > 0.9
+        accuracies.append(1 - (y[1500:] - predict(x[1500:])).var(0) / y[1500:].var(0))
+    low, high = np.swapaxes(intervals, 0, 1)
+    assert np.mean((low <= np.mean(accuracies)) & (np.mean(accuracies) <= high)) > 0.92
+    assert np.mean(high - low) < 0.6

@@ -21,7 +21,7 @@ def test_surface_markers_follow_their_lineage():
     }.items():
         assert table.loc[protein, "exceeds_controls"]
         assert gene in table.loc[protein, "top_genes"]
-    assert table.loc[table["is_control"], "r2"].max() < 0.1
+    assert not table.loc[table["is_control"], "significant"].any()
 
 
 def test_background_is_not_called_within_cell_types():

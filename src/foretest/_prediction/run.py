@@ -177,7 +177,11 @@ def _split_fit_test(
     # Splits share their observations: Cauchy's rule allows that, and their mean gets the error of one.
     report.log_p = cauchy_combination(report.split_log_p)
     report.mse_ratio = (ratio @ weights).mean(-1)
-    report.mse_ratio_se = np.sqrt(error**2 @ weights**2).mean(-1)
+    # The error of training shows as the splits' spread. Where no split has learned anything, neither error
+    # shows, and what is left is the r2 of one chance predictor in a half, 2 / n.
+    by_testing = np.sqrt(error**2 @ weights**2).mean(-1)
+    by_training = np.hypot((ratio @ weights).std(-1), 2 / len(y) * report.mse_ratio)
+    report.mse_ratio_se = np.hypot(by_testing, by_training)
     if settings.wants_predictions:
         report.r2_total[:] = [_r2_total(y, predictions) for predictions in report.predictions]
     if unsplit:

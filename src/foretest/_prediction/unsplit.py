@@ -16,7 +16,7 @@ _WEIGHTS = {
     "many": (0.15, 0.1, 0.55, 0.2),
     "groups": (0, 0, 0.5, 0.5),
     "few groups": (0, 0, 0.1, 0.9),
-    "few cells": (0.91, 0.02, 0.05, 0.02),
+    "few cells": (0.81, 0.02, 0.05, 0.12),
     "many cells": (0.2, 0.03, 0.6, 0.17),
 }
 """Tuned on real antibodies and planted signals. In few cells, only a broad programme can be told from noise

@@ -77,7 +77,7 @@ class Background:
         if depth is not None and np.ptp(depth[0]):
             centred = depth[0] - depth[0].mean()
             slopes = centred @ values[:, self._varies] / (centred @ centred)
-            self._size = np.square(slopes / lengths) / self._measured, depth[1].expm1()
+            self._size = slopes / lengths / self._measured, depth[1].expm1()
 
     def floor(self, x: Matrix, rng: np.random.Generator) -> Floor:
         """Return the larger of the floors from shared background and from cell size, for the genes `x`."""
@@ -96,9 +96,12 @@ class Background:
         predicted = np.sqrt(weights)[:, None] * along
         background = _shared(left, predicted, explained, self._is_control, dof, by_chance) / self._measured
         if self._size is not None:
-            sensitivity, normalised = self._size
-            moved = _total_beyond_size(normalised, found.directions, weights)
-            background = np.maximum(background, _MARGIN * sensitivity * moved)
+            slopes, normalised = self._size
+            size = np.sqrt(weights) * _size_beyond_total(normalised, found.directions)
+            length = np.linalg.norm(size) + 1e-300
+            # Only the part of an antibody that goes the way of cell size can be due to it.
+            observed = np.sign(slopes) * (size @ predicted) / length / self._measured
+            background = np.maximum(background, _MARGIN * np.clip(observed, 0, np.abs(slopes) * length) ** 2)
         floor.background[self._varies] = np.minimum(background, 1)
         floor.explained[self._varies] = explained
         return floor
@@ -151,18 +154,18 @@ def _shared(
     return np.asarray(max(*odds, 0) * shares)
 
 
-def _total_beyond_size(normalised: sparse.csr_array, directions: np.ndarray, weights: np.ndarray) -> float:
-    """Return the sum of squares by which programmes move log total RNA, in cells of one size.
+def _size_beyond_total(normalised: sparse.csr_array, directions: np.ndarray) -> np.ndarray:
+    """Return the slope of log cell size along each direction, among cells of equal total RNA.
 
-    A programme that raises the total lowers the share of every other gene by as much. So along each
-    direction, the median gene's slope in log share is minus that of the total.
+    Where a programme adds to the total, a cell with that total is smaller, and every other gene's share is
+    lower by as much. So this is the median gene's slope in log share.
     """
     totals = column_sums(normalised)
     is_common = totals >= _MIN_GENE_TOTAL
     if not is_common.any():
-        return 0.0
+        return np.zeros(directions.shape[1])
     slopes = transposed_times(normalised, directions)[is_common] * len(directions) / totals[is_common, None]
-    return float(weights @ np.square(np.median(slopes, axis=0)))
+    return np.asarray(np.median(slopes, axis=0))
 
 
 def log_p_beyond(log_p: np.ndarray, floor: Floor, r2: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
