@@ -20,7 +20,13 @@ import foretest as ft
 
 METHODS = {
     "default": {},
-    "recipe": {"learner": "xgboost", "statistic": "rank_sum", "correction": "by", "size_factors": None},
+    "recipe": {
+        "learner": "xgboost",
+        "statistic": "rank_sum",
+        "correction": "by",
+        "size_factors": None,
+        "background": False,
+    },
 }
 LINEAGES = {
     "T cells": ["CD3D", "CD3E", "IL7R"],

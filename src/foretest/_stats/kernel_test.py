@@ -14,7 +14,7 @@ _ENTRIES_PER_BLOCK = 2**20  # Speed: the products of directions that are held at
 
 
 def kernel_log_p(
-    directions: np.ndarray, weights: np.ndarray, residuals: np.ndarray, dof: int, leverage: np.ndarray
+    directions: np.ndarray, weights: np.ndarray, residuals: np.ndarray, dof: float, leverage: np.ndarray
 ) -> np.ndarray:
     """Return responses x kernels of log p-values for `Q = sum_k w_k (u_k'e)^2 = e'Ke`.
 
@@ -38,7 +38,7 @@ def kernel_log_p(
     return np.column_stack(log_p)
 
 
-def _pooled(q: np.ndarray, weights: np.ndarray, dof: int) -> np.ndarray:
+def _pooled(q: np.ndarray, weights: np.ndarray, dof: float) -> np.ndarray:
     """Return log P(Q / e'e > q), which is log P(sum_k (w_k - q) chi2_k > 0) with w = 0 for the other dof.
 
     With `C(s) = -sum log(1 - 2 s (w_k - q)) / 2` and `C'(s) = 0`, Barndorff-Nielsen's saddlepoint formula

@@ -350,7 +350,7 @@ def _weighted_sum(matrices: list[Matrix], coefficients: np.ndarray) -> np.ndarra
 
 
 @kernel
-def _shapes_at(value: float, scales: np.ndarray, column: int) -> tuple[float, float, float]:
+def _shapes_at(value: float, scales: np.ndarray, column: int | np.uint32) -> tuple[float, float, float]:
     z = (value - scales[0, column]) * scales[1, column]
     line = min(max(z, -_MAX_LINE), _MAX_LINE)
     bump = 1 / (1 + z * z * (1 + z * z)) - 1 - scales[2, column] * line
@@ -372,8 +372,8 @@ def _sparse_shapes(columns: np.ndarray, x: np.ndarray, scales: np.ndarray, parts
         at_zero[column] = _shapes_at(0.0, scales, column)
     lines, steps, bumps = parts
     for entry in range(len(x)):
-        column = np.uint32(columns[entry])
-        line, step, bump = _shapes_at(x[entry], scales, column)
-        lines[entry] = line - at_zero[column, 0]
-        steps[entry] = step - at_zero[column, 1]
-        bumps[entry] = bump - at_zero[column, 2]
+        own = np.uint32(columns[entry])
+        line, step, bump = _shapes_at(x[entry], scales, own)
+        lines[entry] = line - at_zero[own, 0]
+        steps[entry] = step - at_zero[own, 1]
+        bumps[entry] = bump - at_zero[own, 2]
