@@ -1,4 +1,4 @@
-"""The protein test on real antibodies: isotypes, power in few cells beside three peers, and the manual's figure.
+"""The protein test on real antibodies: isotypes, power in few cells beside peers, and the manual's figure.
 
 Usage: python benchmarks/real_antibodies.py DATA_FOLDER [isotypes] [power] [figure]
 

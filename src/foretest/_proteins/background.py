@@ -168,12 +168,12 @@ def _size_beyond_total(normalised: sparse.csr_array, directions: np.ndarray) -> 
     return np.asarray(np.median(slopes, axis=0))
 
 
-def log_p_beyond(log_p: np.ndarray, floor: Floor, r2: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
-    """Turn log p-values against an `r2` of 0 into log p-values against the floor.
+def log_p_beyond(log_p: np.ndarray, floor: Floor, r2_low: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
+    """Raise log p-values against an `r2` of 0 to those of a test against the floor, where these are larger.
 
-    Each p-value is read as a chi-square statistic q, and judged by the noncentral chi-square whose
-    noncentrality is the floor times the number of cells. A test over donors, or one that is guarded against
-    outliers, gives less evidence than `n_cells * r2`. It counts as a test on `(q - df) / r2` cells.
+    That test judges a chi-square statistic q by the noncentrality `n_cells * floor`. q is what the p-value
+    itself implies, or `df + n_cells * r2` if that is more: a test over donors, or one that guards against
+    outliers, gives little evidence even where the size of the effect is plain.
     """
     known = np.nan_to_num(log_p)
     low, high = np.zeros(log_p.shape), 4 * (_EFFECTIVE_DF - known)
@@ -181,7 +181,7 @@ def log_p_beyond(log_p: np.ndarray, floor: Floor, r2: np.ndarray, n_cells: np.nd
         q = (low + high) / 2
         is_below = chi2_log_tail(q, _EFFECTIVE_DF) > known
         low, high = np.where(is_below, q, low), np.where(is_below, high, q)
-    excess = np.maximum(q - _EFFECTIVE_DF, 0)
-    effective = np.minimum(n_cells, excess / np.fmax(np.fmax(floor.explained, r2), 1e-300))
-    beyond = np.maximum(log_p, chi2_log_tail(q, _EFFECTIVE_DF, floor.background * effective))
+    r2 = np.fmax(floor.explained, r2_low)
+    q = np.where(r2 > 0, np.maximum(q, _EFFECTIVE_DF + n_cells * r2), q)
+    beyond = np.maximum(log_p, chi2_log_tail(q, _EFFECTIVE_DF, n_cells * floor.background))
     return np.where(floor.background > 0, beyond, log_p)

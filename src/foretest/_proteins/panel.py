@@ -95,7 +95,7 @@ class Panel:
         columns = {"r2_total": report.r2_total}
         if self.is_isotype is not None:
             floor = self._floor(cells, data, proteins, report, threads)
-            report.log_p = log_p_beyond(report.log_p, floor, report.r2, report.n_observations)
+            report.log_p = log_p_beyond(report.log_p, floor, report.r2_interval[0], report.n_observations)
             columns["background_r2"] = np.where(np.isnan(report.log_p), np.nan, floor.background)
 
         columns["thinned_r2_low"] = lowest = report.r2_interval[0]
