@@ -70,6 +70,39 @@ def test_an_antibody_that_follows_cell_size_is_null_although_a_programme_moves_t
     assert results(adata)["significant"].tolist() == [False, True]
 
 
+def test_three_antibodies_to_one_target_are_not_each_others_background(rng):
+    genes, first, second = two_programmes(rng)
+    target = 0.3 * first + rng.normal(0, 0.3, (N_CELLS, 1))
+    adata = cells(rng, genes, np.hstack([target, target, target, second, -second, first]))
+    assert results(adata)["significant"].all()
+    adata.obsm["protein"] = adata.obsm["protein"][:, :3]
+    assert results(adata)["significant"].all()
+
+
+def test_controls_show_that_a_programme_which_raises_most_antibodies_is_no_background(rng):
+    genes, activation, _ = two_programmes(rng)
+    is_control = np.arange(17) >= 14
+    raised = (0.25 * activation + rng.normal(0, 0.25, (N_CELLS, 1))) * ~is_control
+    adata = cells(rng, genes, raised + rng.normal(0, 0.2, (N_CELLS, 1)))
+    assert results(adata)["significant"].sum() < 14
+    assert results(adata, controls=is_control)["significant"].tolist() == (~is_control).tolist()
+
+
+def test_background_cannot_move_counts_tenfold(rng):
+    genes, activation, _ = two_programmes(rng)
+    adata = cells(rng, genes, activation + rng.normal(size=(N_CELLS, 1)) + np.zeros(10))
+    assert results(adata)["significant"].all()
+
+
+def test_total_counts_from_before_genes_were_dropped_are_cell_size_too(rng):
+    genes, programme, other = two_programmes(rng)
+    size = rng.normal(0, 0.3, (N_CELLS, 1))
+    adata = cells(rng, genes + size + 0.15 * programme, np.hstack([size, size + 0.4 * other]))
+    assert results(adata)["significant"].all()
+    adata.obs["total_counts"] = rng.poisson(5000 * np.exp(size[:, 0]))
+    assert results(adata)["significant"].tolist() == [False, True]
+
+
 def test_a_statistic_at_the_floor_has_a_uniform_p_value(rng):
     q = rng.noncentral_chisquare(10, 500 * 0.05, 20_000)
     floor = Floor(np.full(len(q), 0.05), np.zeros(len(q)))

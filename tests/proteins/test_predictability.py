@@ -130,6 +130,11 @@ def test_total_r2_includes_depth(cite):
     assert table["r2_total"].mean() == pytest.approx(0.5, abs=0.04)
 
 
+def test_total_r2_of_an_antibody_with_a_few_counts_is_not_luck(cite):
+    counts = (np.random.default_rng(0).random((900, 30)).argsort(0) < 2).astype(np.float32)
+    assert run(with_proteins(cite, counts), n_splits=1)["r2_total"].max() < 0.05
+
+
 def test_given_proteins_show_which_antibodies_add_nothing(cite):
     rng, x = np.random.default_rng(0), stats.zscore(log_normalised(cite["rna"].X, 200))
     first, second = x[:, np.argsort(-cite["rna"].X.getnnz(0))[:2]].T

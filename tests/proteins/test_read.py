@@ -53,7 +53,7 @@ def test_only_counts_are_called_counts(cite):
     counts = cite["prot"].X.copy()
     for values, expected in ((counts, True), (np.log1p(counts), True), (np.arcsinh(counts / 5), False)):
         cite["prot"].X = values
-        assert read(cite).has_protein_counts is expected
+        assert read(cite).cells.has_protein_counts is expected
 
 
 def test_cells_without_antibodies_are_left_out_with_a_count(cite, caplog):

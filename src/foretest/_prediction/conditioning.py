@@ -35,8 +35,8 @@ _RANK_GRID = np.linspace(0, 1, 65)
 """Speed: ranks are interpolated between these quantiles."""
 _MIN_SPREAD = 1e-6
 """Limit: a component with no variance is not scaled up."""
-_RIDGE = 0.1
-"""Tuned: shrinks the slopes of terms that hardly vary in the training rows, where they are extrapolated."""
+_RIDGES = np.logspace(-1, 6, 15)
+"""Tuned: even the least shrinks terms that hardly vary in the training rows, where they are extrapolated."""
 _ROUNDING = 1e-12
 """Limit: a sum of squares below this share of the one that it came from is rounding error."""
 _MIN_VARIANCE = 1e-14
@@ -160,9 +160,16 @@ class NuisanceRegression:
         return np.asarray(self.basis @ (self.basis.T @ values))
 
     def predicted(self, values: np.ndarray) -> np.ndarray:
-        """Return the fit in the held-out rows, with each term kept within its range in the training rows."""
-        shrunk = self._to_basis * self._eigenvalues / (self._eigenvalues + _RIDGE)
-        return np.asarray(values.mean(0) + self._test @ (shrunk @ (self.basis[:, 1:].T @ values)))
+        """Return the fit in the held-out rows, with each term kept within its range in the training rows.
+
+        Hundreds of terms would overfit, so each response gets the ridge penalty with the best generalised
+        cross-validation score, `RSS / (n - df)^2` (Golub, Heath and Wahba 1979).
+        """
+        along = self.basis[:, 1:].T @ values
+        kept = self._eigenvalues / (self._eigenvalues + _RIDGES[:, None])
+        left = np.square(values - values.mean(0)).sum(0) - (kept * (2 - kept)) @ np.square(along)
+        best = np.argmin(left / np.square(len(values) - 1 - kept.sum(1))[:, None], axis=0)
+        return np.asarray(values.mean(0) + self._test @ (self._to_basis @ (kept[best].T * along)))
 
 
 class NuisanceProjection:

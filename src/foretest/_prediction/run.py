@@ -194,7 +194,8 @@ def _split_fit_test(
 def _r2_total(y: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     is_held_out = ~np.isnan(predictions).all(1)
     errors = np.square(y[is_held_out] - predictions[is_held_out]).sum(0, dtype=float)
-    return np.asarray(1 - errors / (max(is_held_out.sum(), 1) * y.var(0, dtype=float)))
+    squares = np.square(y[is_held_out] - y.mean(0, dtype=float)).sum(0)
+    return np.asarray(np.maximum(1 - errors / (squares + 1e-300), -1))
 
 
 def _run(

@@ -14,6 +14,7 @@ from scipy import sparse
 from foretest._compute.products import column_sums, transposed_times
 from foretest._prediction.components import HALF_RANK, components
 from foretest._prediction.conditioning import NuisanceProjection, nuisance_terms
+from foretest._proteins.cells import Cells
 from foretest._stats.tails import chi2_log_tail
 from foretest.learners._additive import AdditiveTerms
 from foretest.learners._protocol import Matrix
@@ -22,12 +23,18 @@ MAX_CELLS = 4000
 """Speed: the floor is a share of variance, which a sample of the cells gives well enough."""
 _MARGIN = 2.0
 """Tuned on the isotypes of four PBMC panels: antibodies differ, so each estimate is doubled."""
+_STICKIEST_MARGIN = 1.25
+"""Tuned on the same: the floor lies this far above the control that RNA explains best."""
 _MAX_ODDS = 2.0
 """Tuned on the same: RNA explains at most two thirds of the background. More is taken for biology."""
 _MAX_OWN_ODDS = 0.35
 """Tuned on the same: likewise for what antibodies do not have in common, since markers look like that too."""
 _MIN_STANDARD_ERRORS = 2
 """Tuned: antibodies whose mean correlation is below this many standard errors share no background."""
+_MIN_PANEL = 5
+"""Tuned: without controls, fewer antibodies cannot tell a background from a target that they share."""
+_MAX_LOG_SPREAD = 0.55
+"""Tuned: the most that background moves log counts, as a standard deviation. The stickiest isotype had 0.48."""
 _MIN_COMMON = 0.01
 """Tuned: less is what the components miss of a shared programme. Real panels had 0.02 to 0.4."""
 _CELLS_PER_COMPONENT = 50
@@ -50,18 +57,10 @@ class Floor(NamedTuple):
 
 
 class Background:
-    """A whole panel in some cells, with NaN where an antibody was not measured. `z` is conditioned on.
+    """The whole panel in a sample of cells. `z` is conditioned on."""
 
-    `depth` holds log total RNA and the expression of all genes, if that is log1p of normalised counts.
-    """
-
-    def __init__(
-        self,
-        proteins: np.ndarray,
-        is_control: np.ndarray,
-        z: np.ndarray,
-        depth: tuple[np.ndarray, sparse.csr_array] | None,
-    ) -> None:
+    def __init__(self, cells: Cells, is_control: np.ndarray, z: np.ndarray) -> None:
+        proteins = cells.proteins
         self._projection = NuisanceProjection(nuisance_terms(z, slice(None), len(z)))
         is_measured = ~np.isnan(proteins)
         values = np.where(is_measured, proteins, 0).astype(float)
@@ -73,11 +72,16 @@ class Background:
         self._is_control = is_control[self._varies]
         # Zeros in place of missing values dilute each share of variance by as much.
         self._measured = is_measured.mean(0)[self._varies]
-        self._size = None
-        if depth is not None and np.ptp(depth[0]):
-            centred = depth[0] - depth[0].mean()
-            slopes = centred @ values[:, self._varies] / (centred @ centred)
-            self._size = slopes / lengths / self._measured, depth[1].expm1()
+        self._ceiling = np.ones(len(lengths))
+        if cells.has_protein_counts:
+            self._ceiling = np.minimum(_MAX_LOG_SPREAD**2 * len(z) * self._measured / lengths**2, 1)
+        self._normalised = self._other_genes = None
+        if cells.has_rna_totals and np.ptp(cells.covariates[:, 0]):
+            depth = cells.covariates[:, 0] - cells.covariates[:, 0].mean()
+            self._depth_slopes = depth @ values[:, self._varies] / (depth @ depth) / lengths / self._measured
+            self._normalised = cells.expression.expm1()
+            if cells.log_full_totals is not None:
+                self._other_genes = self._projection.residuals(cells.log_full_totals[:, None])[:, 0]
 
     def floor(self, x: Matrix, rng: np.random.Generator) -> Floor:
         """Return the larger of the floors from shared background and from cell size, for the genes `x`."""
@@ -95,16 +99,21 @@ class Background:
         left /= np.sqrt(1 - (weights * (2 - weights)).sum() / dof)
         predicted = np.sqrt(weights)[:, None] * along
         background = _shared(left, predicted, explained, self._is_control, dof, by_chance) / self._measured
-        if self._size is not None:
-            slopes, normalised = self._size
-            size = np.sqrt(weights) * _size_beyond_total(normalised, found.directions)
-            length = np.linalg.norm(size) + 1e-300
-            # Only the part of an antibody that goes the way of cell size can be due to it.
-            observed = np.sign(slopes) * (size @ predicted) / length / self._measured
-            background = np.maximum(background, _MARGIN * np.clip(observed, 0, np.abs(slopes) * length) ** 2)
+        background = np.minimum(background, self._ceiling)
+        if self._normalised is not None:
+            size = np.sqrt(weights) * _size_beyond_total(self._normalised, found.directions)
+            background = np.maximum(background, self._due_to_size(size, predicted))
+        if self._other_genes is not None:
+            background = np.maximum(background, self._due_to_size(self._other_genes, self._residuals))
         floor.background[self._varies] = np.minimum(background, 1)
         floor.explained[self._varies] = explained
         return floor
+
+    def _due_to_size(self, size: np.ndarray, antibodies: np.ndarray) -> np.ndarray:
+        """Return the share that goes with log cell size, as far as each antibody's slope on depth allows."""
+        length = np.linalg.norm(size) + 1e-300
+        observed = np.sign(self._depth_slopes) * (size @ antibodies) / length / self._measured
+        return np.asarray(_MARGIN * np.clip(observed, 0, np.abs(self._depth_slopes) * length) ** 2)
 
 
 def _shared(
@@ -117,41 +126,54 @@ def _shared(
 ) -> np.ndarray:
     """Return the floor from a background that antibodies share. All had residuals of length 1.
 
-    The reference antibodies are the controls, and the half of the panel that RNA explains least. In what RNA
-    has `left`, let c_j be antibody j's mean covariance with them, and c their own mean of it. One common
+    The reference antibodies are the controls, if they clearly share a background. Otherwise they are the half
+    of the panel that RNA explains least. In what RNA has `left`, let c_j be antibody j's median covariance
+    with them, and c their own median of it: medians, since antibodies to one target agree as well. One common
     factor then makes up the share `s_j = c_j^2 / c` of antibody j. It is at least c_j here, since faint
     antibodies were found to fit that better. The floor is s_j times the odds of the background's predictable
-    part against the rest. Those odds are the largest of three estimates:
+    part against the rest. Those odds are the largest of these estimates:
 
     - from what RNA has `predicted` of the reference antibodies in common;
     - from the median antibody, which covers a background that differs between antibodies;
-    - from the controls.
+    - from the controls together, and from the stickiest alone.
     """
-    if len(explained) < 3:
+    reference = np.flatnonzero(is_control)
+    if len(reference) < 2 or np.median(_covariances(left, reference)[reference]) < 2 * _doubt(reference, dof):
+        if len(explained) < _MIN_PANEL:
+            return np.zeros(len(explained))
+        count = max(_MIN_PANEL + 1, -(-len(explained) // 2))
+        reference = np.union1d(reference, np.argsort(explained)[:count])
+    covariances = _covariances(left, reference)
+    common = np.median(covariances[reference])
+    if common <= max(doubt := _doubt(reference, dof), _MIN_COMMON):
         return np.zeros(len(explained))
-    is_reference = (explained <= np.median(explained)) | is_control
-    count = is_reference.sum()
-
-    def with_reference(values: np.ndarray) -> np.ndarray:
-        own = is_reference * np.square(values).sum(0)
-        return np.asarray((values.T @ values[:, is_reference].sum(1) - own) / (count - is_reference))
-
-    covariances = np.maximum(with_reference(left), 0)
-    common = with_reference(left)[is_reference].mean()
-    doubt = _MIN_STANDARD_ERRORS * np.sqrt(2 / (count * (count - 1) * dof))
-    if common <= max(doubt, _MIN_COMMON):
-        return np.zeros(len(explained))
-    shares = np.minimum(covariances * np.maximum(covariances / common, 1), 1 - explained) * (
-        1 - doubt / common
-    )
+    shares = np.maximum(covariances, 0) * np.maximum(covariances / common, 1)
+    shares = np.minimum(shares, 1 - explained) * (1 - doubt / common)
     # A control with hardly a count has no share to divide by.
-    of_controls = np.maximum(shares[is_control], common).sum()
+    of_controls = np.maximum(shares[is_control], common)
+    stickiest = np.max(explained[is_control] / of_controls, initial=0)
     odds = [
-        min(_MARGIN * (with_reference(predicted)[is_reference].mean() / common - by_chance), _MAX_ODDS),
+        min(
+            _MARGIN * (np.median(_covariances(predicted, reference)[reference]) / common - by_chance),
+            _MAX_ODDS,
+        ),
         min(_MARGIN * np.median(explained) / common, _MAX_OWN_ODDS),
-        min(_MARGIN * explained[is_control].sum() / (of_controls + 1e-300), _MAX_ODDS),
+        min(_MARGIN * explained[is_control].sum() / (of_controls.sum() + 1e-300), _MAX_ODDS),
+        min(_STICKIEST_MARGIN * stickiest, _MAX_ODDS),
     ]
     return np.asarray(max(*odds, 0) * shares)
+
+
+def _covariances(values: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """Return each column's median inner product with the reference columns other than itself."""
+    products = values.T @ values[:, reference]
+    products[reference, np.arange(len(reference))] = np.nan
+    return np.asarray(np.nanmedian(products, axis=1))
+
+
+def _doubt(reference: np.ndarray, dof: float) -> float:
+    """Return the covariance that the reference antibodies may have in common by chance."""
+    return float(_MIN_STANDARD_ERRORS * np.sqrt(2 / (len(reference) * (len(reference) - 1) * dof)))
 
 
 def _size_beyond_total(normalised: sparse.csr_array, directions: np.ndarray) -> np.ndarray:

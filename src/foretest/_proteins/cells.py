@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -31,13 +31,19 @@ class Cells:
     levels: np.ndarray
     donors: np.ndarray | None
     imputed: np.ndarray | None
+    log_full_totals: np.ndarray | None
+    """Total RNA before genes were dropped from the object, if that is known and was not given as depth."""
+    has_protein_counts: bool
+    has_rna_totals: bool
+    """Whether the genes are log1p of normalised counts, and the first covariate is log depth."""
 
     def take(self, rows: np.ndarray) -> Cells:
         """Return some of the cells."""
         if len(rows) == len(self.levels):
             return self
-        parts = (self.expression, self.proteins, self.covariates, self.levels, self.donors, self.imputed)
-        return Cells(*(None if part is None else part[rows] for part in parts))  # type: ignore[arg-type]
+        return replace(
+            self, **{name: part[rows] for name, part in vars(self).items() if hasattr(part, "shape")}
+        )
 
     def conditions(self, given: np.ndarray) -> np.ndarray:
         """Return the covariates, the `given` antibodies, and an indicator for all levels but one."""

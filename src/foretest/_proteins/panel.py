@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from foretest._prediction.settings import N_SPLITS, Predictors, Settings
 from foretest._prediction.splits import MIN_FOLD
 from foretest._proteins.background import MAX_CELLS, Background, Floor, log_p_beyond
 from foretest._proteins.cells import Cells
-from foretest.learners._protocol import as_features, dense
+from foretest.learners._protocol import Matrix, as_features, dense
 
 _CELLS_TO_HOLD_OUT = 5000
 """Speed: the splits of a large group end once they have held out about this many cells between them."""
@@ -43,7 +44,6 @@ class Panel:
     seed: int
     saves_splits: bool
     """Whether large groups get fewer splits, where the p-value hardly rests on them."""
-    has_rna_totals: bool
     thinning_alpha: float | None = None
     """If the proteins are counts, the p-value up to which they are compared with the controls."""
     wants_drivers: bool = False
@@ -66,16 +66,18 @@ class Panel:
         rna = cells.expression
         matrices = [as_features(rna if len(genes) == rna.shape[1] else rna[:, genes]) for genes in sets]
         given_values = dense(rna[:, given])
+        floor = cache(lambda: self._floor(cells, matrices, given_values, threads))
         for proteins in batches:
             covariates = cells.conditions(np.setdiff1d(np.flatnonzero(self.is_given), proteins))
             data = Predictors(matrices, given_values, covariates, cells.donors)
-            yield self._test(cells, data, proteins, threads, scaled(advance, 1 / len(batches)))
+            yield self._test(cells, data, proteins, floor, threads, scaled(advance, 1 / len(batches)))
 
     def _test(
         self,
         cells: Cells,
         data: Predictors,
         proteins: np.ndarray,
+        panel_floor: Callable[[], Floor],
         threads: Threads,
         advance: Callable[[float], object],
     ) -> Batch:
@@ -93,8 +95,8 @@ class Panel:
 
         report = report_on(data, y, settings, self.seed, threads, advance, imputed)
         columns = {"r2_total": report.r2_total}
-        if self.is_isotype is not None:
-            floor = self._floor(cells, data, proteins, report, threads)
+        if self.is_isotype is not None and not np.isnan(report.log_p).all():
+            floor = Floor(*(part[:, proteins] for part in panel_floor()))
             report.log_p = log_p_beyond(report.log_p, floor, report.r2_interval[0], report.n_observations)
             columns["background_r2"] = np.where(np.isnan(report.log_p), np.nan, floor.background)
 
@@ -112,23 +114,22 @@ class Panel:
                 lowest[:, redone] = again.r2_interval[0]
         return Batch(proteins, data, report, columns)
 
-    def _floor(
-        self, cells: Cells, data: Predictors, proteins: np.ndarray, report: Report, threads: Threads
-    ) -> Floor:
-        """Use the whole panel, so that `wanted` changes no result. One that is given has no floor."""
+    def _floor(self, cells: Cells, sets: list[Matrix], given: np.ndarray, threads: Threads) -> Floor:
+        """Return gene sets x proteins for the whole panel, so that `wanted` changes no result."""
         assert self.is_isotype is not None
-        if self.is_given[proteins].all() or np.isnan(report.log_p).all():
-            return Floor(*np.zeros((2, *report.log_p.shape)))
         rows = np.sort(np.random.default_rng(self.seed).permutation(len(cells.levels))[:MAX_CELLS])
         sample = cells.take(rows)
-        z = data.conditions[rows]
+        z = np.hstack([sample.conditions(np.zeros(0, int)), given[rows]])
         if sample.donors is not None and len(donors := np.unique(sample.donors)) * MIN_FOLD <= len(rows):
             z = np.column_stack([z, sample.donors[:, None] == donors[1:]])
-        depth = (sample.covariates[:, 0], sample.expression) if self.has_rna_totals else None
-        background = Background(sample.proteins, self.is_isotype, z, depth)
-        sets = [x[rows] for x in data.sets] if cells.imputed is None else [as_features(sample.expression)]
+        background = Background(sample, self.is_isotype, z)
+        sets = [x[rows] for x in sets] if cells.imputed is None else [as_features(sample.expression)]
         floors = threads.map(lambda x: background.floor(x, np.random.default_rng(self.seed)), sets)
-        return Floor(*np.stack(floors, axis=1)[..., proteins])
+        shares, explained = np.stack(floors, axis=1)
+        if not self.is_given.any():
+            return Floor(shares, explained)
+        # Each given antibody measures the background once more, and may explain what the components do.
+        return Floor(shares / self.is_given.sum(), np.zeros(explained.shape))
 
     def _thinned(self, logged: np.ndarray, share: float, protein: int) -> np.ndarray:
         """Keep each count with the chance `share`."""

@@ -1,5 +1,6 @@
 """Find the RNA and the proteins in a MuData or AnnData object, and turn their shared cells into arrays."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ from foretest._inputs.features import feature_types
 from foretest._inputs.matrix import clean_rows, read_dense, read_matrix, stored_matrix
 from foretest._proteins.cells import Cells, absent_from_batch, log_expression, on_protein_scale
 
+_TOTAL_COLUMN = re.compile("(total|n)_?(rna_)?(counts?|umis?)(_rna)?", re.IGNORECASE)
 ALL_CELLS = "all"
 """The label of the one group that there is without `groupby`."""
 _NO_CELLS = "No cell has RNA counts, proteins and a group. Check mask_obs, groupby and layer."
@@ -116,6 +118,21 @@ class Modalities:
             if len(self.gene_columns) == self.rna.n_vars
             else map_rows(lambda part: part[:, self.gene_columns], matrix)
         )
+
+    def full_totals(self, barcodes: pd.Index, totals: np.ndarray) -> np.ndarray | None:
+        """Return a column of total RNA that exceeds the `totals` at hand, as it does after genes were dropped."""
+        if self.obsm_key is None and not self.has_own_modality:
+            return None  # The column may count the antibodies too.
+        for name, column in self.rna.obs.items():
+            if _TOTAL_COLUMN.fullmatch(str(name)) and pd.api.types.is_numeric_dtype(column):
+                values = column.reindex(barcodes).to_numpy(float, na_value=np.nan)
+                if (
+                    np.isfinite(values).all()
+                    and (values > 0.99 * totals).all()
+                    and values.sum() > 1.01 * totals.sum()
+                ):
+                    return np.asarray(values)
+        return None
 
     def proteins(self, layer: str | None, barcodes: pd.Index) -> np.ndarray:
         """Return a new array of cells x proteins, with NaN where a value is missing."""
@@ -265,8 +282,6 @@ class CiteData:
     groups: dict[str, np.ndarray]
     left_out: dict[str, int]
     treatment: dict[str, str]
-    has_protein_counts: bool
-    """Whether `cells.proteins` are log1p of counts, given or recovered."""
 
 
 def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imputed: Any = None) -> CiteData:
@@ -346,8 +361,17 @@ def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imput
         "proteins": _PROTEIN_TREATMENTS[protein_kind],
         "depth": depth_name,
     }
+    full_totals = found.full_totals(barcodes[rows], depths[0]) if depth_name == "total RNA counts" else None
     cells = Cells(
-        expression, proteins, np.column_stack([*map(np.log, depths), numeric]), levels, donors, imputed
+        expression,
+        proteins,
+        np.column_stack([*map(np.log, depths), numeric]),
+        levels,
+        donors,
+        imputed,
+        None if full_totals is None else np.log(full_totals),
+        has_protein_counts,
+        has_rna_totals=bool(depths) and kind != "other values",
     )
     return CiteData(
         cells,
@@ -355,5 +379,4 @@ def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imput
         groups,
         {reason: count for reason, count in left_out.items() if count},
         treatment,
-        has_protein_counts,
     )

@@ -77,11 +77,6 @@ def add_proteins(
         result.contents["proteins"] = list(found.protein_names)
 
 
-def has_rna_totals(data: CiteData) -> bool:
-    """Whether the genes were normalised, and the first covariate is log depth."""
-    return "as they are" not in data.treatment["rna"] and data.treatment["depth"] != "not conditioned on"
-
-
 def stored_modalities(run: Run) -> Modalities:
     """Return where a run's RNA and proteins are."""
     return find_modalities(run.data, run.params["rna_mod"], run.params["protein_mod"])

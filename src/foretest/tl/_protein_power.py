@@ -19,7 +19,7 @@ from foretest._proteins.cells import Cells
 from foretest._proteins.panel import Panel
 from foretest._proteins.read_genes import named_as_controls
 from foretest._proteins.run import run_panel
-from foretest._proteins.stored import has_rna_totals, stored_cells, stored_gene_sets, stored_modalities
+from foretest._proteins.stored import stored_cells, stored_gene_sets, stored_modalities
 from foretest._store.reader import read_run
 from foretest._store.records import POWER, PROTEINS
 from foretest._store.writer import Result, Target
@@ -111,7 +111,6 @@ def protein_power(
         Settings(chosen, params["statistic"], int(params.get("n_splits", N_SPLITS))),
         int(generator.integers(2**63)),
         saves_splits="n_splits" not in params,
-        has_rna_totals=has_rna_totals(data),
     )
 
     def sample(group: str, n_cells: int, rng: np.random.Generator) -> Cells:

@@ -22,7 +22,7 @@ from foretest._proteins.read import CiteData, CiteSelection, find_modalities, re
 from foretest._proteins.read_genes import MAX_SETS, GeneChooser, given_proteins, named_as_controls
 from foretest._proteins.report import by_protein, with_significance
 from foretest._proteins.run import GeneSets, run_panel
-from foretest._proteins.stored import add_inputs, add_proteins, has_rna_totals
+from foretest._proteins.stored import add_inputs, add_proteins
 from foretest._stats.multiple_testing import Correction, check_error_control
 from foretest._store.records import PROTEINS
 from foretest._store.writer import Result, Target
@@ -207,8 +207,7 @@ def protein_predictability(
         settings,
         seed,
         saves_splits=n_splits is None,
-        has_rna_totals=has_rna_totals(data),
-        thinning_alpha=alpha if data.has_protein_counts else None,
+        thinning_alpha=alpha if data.cells.has_protein_counts else None,
         wants_drivers=imputed is None,
         keeps_predictions_of=kept,
     )
@@ -246,6 +245,9 @@ def protein_predictability(
 def _report(data: CiteData, table: pd.DataFrame, key: str, alpha: float, *, is_auto: bool) -> None:
     for reason, count in data.left_out.items():
         logger.warning("Left out %d cells %s.", count, reason)
+    for status in ("too few donors", "too few cells"):
+        if groups := list(table.loc[table["status"] == status, "group"].unique()):
+            logger.warning("Some or all proteins have %s to be tested in the groups %s.", status, groups[:10])
     if is_auto and data.treatment["depth"] != "total RNA counts":
         logger.warning(
             "The RNA holds neither counts nor normalised counts, so its depth is unsure. Pass the layer "
