@@ -4,10 +4,10 @@ import anndata as ad
 import mudata as md
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import sparse, stats
 
 from foretest._inputs.antibodies import read_antibodies
-from foretest._inputs.failed_cells import failed_cells
+from foretest._inputs.failed_cells import empty_cells, failed_cells
 from support import DATA, needs_data
 
 RNG = np.random.default_rng(0)
@@ -35,6 +35,22 @@ def like_dsb(counts):
     scores = stats.zscore(np.log(counts + 10))
     noise = stats.zscore(np.sort(scores, axis=1)[:, : counts.shape[1] // 2].mean(1))
     return scores - np.outer(noise, noise @ scores / len(noise)) + 3
+
+
+def rna_of(is_t_cell, n_genes=60):
+    means = np.where(is_t_cell[:, None] == (np.arange(n_genes) % 2 == 0), 3, 0.3)
+    return sparse.csr_array(np.random.default_rng(1).poisson(means).astype(np.float32)).__getitem__
+
+
+def no_rna(rows):
+    pytest.fail("The antibodies alone should decide.")
+
+
+def t_cell_panel(is_t_cell, ambient):
+    """Six markers of the same cells, and two isotype controls."""
+    rng = np.random.default_rng(0)
+    signal = np.outer(is_t_cell, [60, 80, 40, 20, 25, 15, 0, 0]) * rng.lognormal(0, 0.3, (len(is_t_cell), 8))
+    return rng.poisson(ambient + signal)
 
 
 def assert_recovered(values, counts, scaling=None, share=1.0):
@@ -106,7 +122,7 @@ def test_other_values_are_used_as_they_are(values):
     found = read_antibodies(values.copy())
     assert found.kind == "other values"
     np.testing.assert_array_equal(found.values, values)
-    assert not failed_cells(values).any()
+    assert not empty_cells(values).any()
 
 
 @pytest.mark.parametrize("stray", [0, 0.1])
@@ -116,7 +132,7 @@ def test_other_values_are_used_as_they_are(values):
 def test_failed_cells_are_found_in_every_form(form, stray):
     counts = COUNTS.copy()
     counts[:240] = np.random.default_rng(0).poisson(stray, (240, 16))
-    is_failed = failed_cells(read_antibodies(form(counts)).values)
+    is_failed = failed_cells(read_antibodies(form(counts)).values, rna_of(np.arange(1200) % 2 == 0))
     assert is_failed[:240].mean() > 0.99
     assert not is_failed[240:].any()
 
@@ -129,7 +145,40 @@ def test_honest_zeros_are_kept():
     one_marker_only = np.where(is_positive, COUNTS, 500 * (np.arange(16) == 0))
     for counts in (tiny, faint, one_marker_only):
         assert ((counts > 0).sum(1) <= 1).mean() > 0.05
-        assert not failed_cells(np.log1p(counts)).any()
+        assert not empty_cells(np.log1p(counts)).any()
+
+
+@pytest.mark.parametrize("n_t_cells", [400, 600, 1170])
+@pytest.mark.parametrize("ambient", [0, 0.05, 0.3])
+def test_cells_of_another_lineage_are_kept(ambient, n_t_cells):
+    is_t_cell = np.arange(1200) < n_t_cells
+    values = np.log1p(t_cell_panel(is_t_cell, ambient))
+    assert empty_cells(values).any() or ambient == 0.3
+    assert not failed_cells(values, rna_of(is_t_cell)).any()
+
+
+@pytest.mark.parametrize("n_genes", [3, 60])
+@pytest.mark.parametrize("n_failed", [24, 240, 720])
+def test_rna_shows_failure_where_no_background_is_seen(n_failed, n_genes):
+    is_t_cell, is_failed = np.ones(1200, bool), np.arange(1200) < n_failed
+    values = np.log1p(t_cell_panel(is_t_cell, 0.05) * ~is_failed[:, None])
+    np.testing.assert_array_equal(failed_cells(values, rna_of(is_t_cell, n_genes)), is_failed)
+
+
+def test_background_shows_failure_whatever_the_rna():
+    is_failed = np.arange(1200) < 240
+    is_positive = np.arange(1200)[:, None] % 2 == np.arange(6) % 2
+    counts = np.random.default_rng(0).poisson(np.where(is_positive, 300, 10))
+    assert not failed_cells(np.log1p(counts), no_rna).any()
+    np.testing.assert_array_equal(failed_cells(np.log1p(counts * ~is_failed[:, None]), no_rna), is_failed)
+
+
+@needs_data
+def test_t_cells_on_a_real_myeloid_panel_are_kept():
+    mdata = md.read_h5mu(DATA / "cite" / "reap_pbmc.h5mu")
+    counts = mdata["prot"].to_df().filter(regex="^(CD33|CD14|CD11b|CD155|CD9)_").to_numpy()
+    assert empty_cells(np.log1p(counts)).sum() > 1000
+    assert not failed_cells(np.log1p(counts), sparse.csr_array(mdata["rna"].X, dtype="f4").__getitem__).any()
 
 
 @needs_data
@@ -141,7 +190,7 @@ def test_real_panels(name):
     assert read_antibodies(like_dsb(counts)).kind == "other values"
     for total in (2, 6, np.median(counts.sum(1))):
         thinned = np.random.default_rng(0).binomial(counts.astype(int), total / np.median(counts.sum(1)))
-        assert not failed_cells(np.log1p(thinned)).any()
+        assert not empty_cells(np.log1p(thinned)).any()
 
 
 @pytest.mark.parametrize(("form", "kind"), [(np.copy, "counts"), (np.log1p, "other values")])

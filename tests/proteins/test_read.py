@@ -64,6 +64,19 @@ def test_cells_without_antibodies_are_left_out_with_a_count(cite, caplog):
     assert "Left out 120 cells without antibody counts" in caplog.text
 
 
+def test_the_rna_of_empty_cells_decides_on_a_panel_for_one_lineage(cite):
+    rng = np.random.default_rng(0)
+    is_empty = np.arange(600) % 3 == 0
+    cite["prot"].X = rng.poisson(50 * ~is_empty[:, None], (600, 16)).astype(np.float32)
+    counts = rng.poisson(1, (600, 100)).astype(np.float32)
+    counts[:6] = 0
+    cite["rna"].X = counts
+    assert len(read(cite).barcodes) == 396
+    counts[6:, :20] += 10 * is_empty[6:, None]
+    cite["rna"].X = counts
+    assert len(read(cite).barcodes) == 594
+
+
 @pytest.mark.parametrize("container", [sparse.csr_matrix, sparse.csc_matrix, np.asarray])
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_reading_leaves_the_users_matrices_alone(cite, container, is_sorted):

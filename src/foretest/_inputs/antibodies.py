@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from foretest._compute.jit import kernel
-from foretest._inputs.failed_cells import failed_cells
+from foretest._inputs.failed_cells import empty_cells
 from foretest._inputs.scaled_ratios import are_scaled_ratios
 from foretest._inputs.values import MAX_LOG, are_counts
 
@@ -165,7 +165,7 @@ def _undone(form: _Form, values: np.ndarray, trusted: np.ndarray, rounding: floa
         doubt[rows[np.isnan(single)]] = 1
         counts = np.rint(ratios / single[:, None]) - (1 - form.pseudocount)
         logs[rows] = _logged(np.maximum(counts, 0), values[rows])
-    if doubt[~failed_cells(logs)].mean() > _MAX_DOUBTFUL_SHARE:
+    if doubt[~empty_cells(logs)].mean() > _MAX_DOUBTFUL_SHARE:
         raise _refusal("have too few antibodies or digits left to undo that")
     return logs
 

@@ -290,7 +290,7 @@ def read_cells(found: Modalities, selection: CiteSelection, mask_obs: Any, imput
         found.proteins(selection.protein_layer, barcodes[rows]), found.protein_scaling()
     )
     has_protein_counts = protein_kind != "other values"
-    is_failed = failed_cells(proteins)
+    is_failed = failed_cells(proteins, lambda some: found.expression(selection.layer, barcodes[rows[some]]))
     left_out["without antibody counts, or with only stray ones"] = int(is_failed.sum())
     if is_failed.any():
         rows, proteins = rows[~is_failed], proteins[~is_failed]
