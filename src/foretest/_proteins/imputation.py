@@ -11,9 +11,11 @@ import pandas as pd
 from scipy import sparse
 
 from foretest._compute.parallel import Threads
+from foretest._compute.products import column_sums
+from foretest._proteins import gaps
 from foretest._proteins.imputer import Imputer
 from foretest._proteins.ridge import fit_ridge
-from foretest._proteins.states import States, cluster
+from foretest._proteins.states import States, cluster, marker_cutoff
 from foretest._stats.bases import curve_basis
 
 MIN_CELLS = 30
@@ -59,6 +61,10 @@ class Reference:
             self.counts[rows], self.proteins[rows], None if self.donors is None else self.donors[rows]
         )
 
+    def on_genes(self, is_used: np.ndarray) -> Reference:
+        """Return the cells that have counts of these genes."""
+        return self if is_used.all() else replace(self, counts=self.counts[:, is_used]).filled()
+
     def filled(self) -> Reference:
         """Return the cells that have counts, or refuse too few."""
         n_cells = np.count_nonzero(np.diff(self.counts.indptr))
@@ -80,6 +86,10 @@ class Query:
     read: Callable[[np.ndarray], sparse.csr_array]
     """From rows to their counts of the reference's genes."""
 
+    def on_genes(self, is_used: np.ndarray) -> Query:
+        """Return the same cells with only these genes."""
+        return self if is_used.all() else replace(self, read=lambda rows: self.read(rows)[:, is_used])
+
 
 class Imputation(NamedTuple):
     """A row for each cell of the query, with NaN where it was masked."""
@@ -87,11 +97,33 @@ class Imputation(NamedTuple):
     proteins: np.ndarray
     novelty: np.ndarray
     accuracy: pd.DataFrame
-    library_depths: np.ndarray
-    """Relative to the reference, for cells of the same kind."""
+    libraries: pd.DataFrame
+    """`depth`, relative to the reference for cells of the same kind, and `n_genes` that were used."""
     has_mixed_depths: bool
-    is_used: np.ndarray
-    """For each shared gene, whether the query measured it."""
+    has_mixed_genes: bool
+    n_genes: int
+    """The shared genes that all of the reference measured."""
+    n_partly_measured: int
+    """The shared genes that a part of the reference lacks."""
+
+
+class _Part(NamedTuple):
+    """What was found in libraries that have the same genes."""
+
+    accuracy: pd.DataFrame
+    """Empty unless it was asked for."""
+    depths: np.ndarray
+    has_mixed_depths: bool
+    has_mixed_genes: bool
+
+
+class _Block(NamedTuple):
+    """The answers for some cells of one library."""
+
+    rows: np.ndarray
+    proteins: np.ndarray
+    novelty: np.ndarray
+    n_unstained: np.ndarray
 
 
 class _Model(NamedTuple):
@@ -105,7 +137,7 @@ class _Model(NamedTuple):
 def impute(
     query: Query, reference: Reference, seed: int, pool: Threads, advance: Callable[[float], object]
 ) -> Imputation:
-    """Thin the reference to the depth of each library, learn from it, and predict."""
+    """Impute each library from the genes that it and all of the reference measured."""
     reference = reference.filled()
     n_known = (~np.isnan(reference.proteins)).sum(0)
     is_rare = n_known < MIN_CELLS
@@ -114,17 +146,89 @@ def impute(
             f"No protein has values in {MIN_CELLS} cells of the reference. Check protein_mod and its layer."
         )
     reference = replace(reference, proteins=np.where(is_rare, np.nan, reference.proteins).astype(np.float32))
-    sample, labels = _labelled_sample(reference, seed)
-    is_used = ~States.of(sample, labels).unmeasured(query.read(_spaced(np.concatenate(query.libraries))))
-    if not is_used.all():
+    sampled = _spaced(np.arange(len(reference.proteins)))
+    is_whole = ~gaps.partly_measured_genes(
+        reference.counts, reference.donors, sampled, np.random.default_rng([seed, 6])
+    )
+    if is_whole.sum() < MIN_GENES:
+        raise ValueError(
+            f"The batches of the reference have only {is_whole.sum()} of the query's genes in common. Pass "
+            "a reference without the batches that lack genes."
+        )
+    query, reference = query.on_genes(is_whole), reference.on_genes(is_whole)
+    labelled = _labelled_sample(reference, seed)
+    states = States.of(*labelled)
+    # All cells together show the absence of rarer genes than one library does.
+    samples = [_spaced(rows) for rows in query.libraries]
+    if len(samples) > 1:
+        samples.append(_spaced(np.concatenate(query.libraries)))
+    found = np.array(pool.map(lambda rows: gaps.unmeasured_genes(query.read(rows), states), samples))
+    unmeasured = found[: len(query.libraries)] | found[-1]
+    groups = gaps.group_libraries(unmeasured, column_sums(labelled[0]) / labelled[0].sum())
+    groups.sort(key=lambda group: -sum(len(query.libraries[library]) for library in group))
+
+    proteins = np.full((query.n_cells, reference.proteins.shape[1]), np.nan, np.float32)
+    novelty = np.full(query.n_cells, np.nan, np.float32)
+    n_unstained = np.zeros(proteins.shape[1], int)
+
+    def store(block: _Block) -> None:
+        proteins[block.rows] = block.proteins
+        novelty[block.rows] = block.novelty
+        n_unstained[:] += block.n_unstained
+        advance(len(block.rows))
+
+    libraries = pd.DataFrame({"depth": 1.0, "n_genes": 0}, range(len(query.libraries)))
+    parts = []
+    for group in groups:
+        is_used = ~unmeasured[group].any(0)
         if is_used.sum() < MIN_GENES:
-            raise ValueError("The query has no counts of the genes that it shares. Check layer and mask_var.")
-        reference = replace(reference, counts=reference.counts[:, is_used]).filled()
-        sample, labels = _labelled_sample(reference, seed)
-        read_shared = query.read
-        query = replace(query, read=lambda rows: read_shared(rows)[:, is_used])
+            raise ValueError(
+                "The query, or one of its libraries, has no counts of the genes that it shares. Check layer "
+                "and mask_var, or leave that library out with mask_obs."
+            )
+        cells = replace(query, libraries=[query.libraries[library] for library in group]).on_genes(is_used)
+        known = reference.on_genes(is_used)
+        sample = labelled if is_used.all() else _labelled_sample(known, seed)
+        parts.append(_impute_part(cells, known, sample, seed, pool, store, validate=not parts))
+        libraries.loc[group, "depth"] = parts[-1].depths
+        libraries.loc[group, "n_genes"] = is_used.sum()
+    return Imputation(
+        proteins=proteins,
+        novelty=novelty,
+        accuracy=parts[0].accuracy.assign(n_cells=n_known, n_not_imputed=n_unstained),
+        libraries=libraries,
+        has_mixed_depths=any(part.has_mixed_depths for part in parts),
+        has_mixed_genes=any(part.has_mixed_genes for part in parts),
+        n_genes=int(is_whole.sum()),
+        n_partly_measured=int((~is_whole).sum()),
+    )
+
+
+def _impute_part(
+    query: Query,
+    reference: Reference,
+    labelled: tuple[sparse.csr_array, np.ndarray],
+    seed: int,
+    pool: Threads,
+    store: Callable[[_Block], None],
+    *,
+    validate: bool,
+) -> _Part:
+    """Thin the reference to the depth of each library, learn from it, and predict."""
+    sample, labels = labelled
     states = States.of(sample, labels)
-    measured = pool.map(lambda rows: _depth(states, query.read(_spaced(rows))), query.libraries)
+
+    def survey(
+        rows: np.ndarray,
+    ) -> tuple[tuple[float, float], bool, Callable[[sparse.csr_array], np.ndarray]]:
+        counts = query.read(_spaced(rows))
+        return (
+            _depth(states, counts),
+            gaps.has_mixed_genes(counts, states),
+            _group_novelty(states, counts, seed),
+        )
+
+    measured, lacks_genes, group_novelties = zip(*pool.map(survey, query.libraries), strict=True)
     depths, spreads = np.transpose(measured)
     # Counting noise widens the depths of a shallow library.
     usual_spread = _depth(states, sample)[1] + 1 / np.sqrt(depths * np.median(sample.sum(1)))
@@ -144,35 +248,51 @@ def impute(
         return _Model(imputer, _usual_surprise(sample, labels, rate, seed), lowest)
 
     learning = {rate: pool.submit(learn, rate) for rate in np.unique(rates)}
-    accuracy = _held_out_accuracy(thinned_reference(main_rate), states, seed, pool)
-    accuracy["n_cells"] = n_known
+    accuracy = pd.DataFrame()
+    if validate:
+        accuracy = _held_out_accuracy(thinned_reference(main_rate), states, seed, pool)
+    is_unstained = gaps.unstained_states(reference.counts, reference.proteins, states)
     models = {rate: task.result() for rate, task in learning.items()}
 
-    proteins = np.full((query.n_cells, reference.proteins.shape[1]), np.nan, np.float32)
-    novelty = np.full(query.n_cells, np.nan, np.float32)
-
-    def predict(block: tuple[int, np.ndarray]) -> int:
+    def predict(block: tuple[int, np.ndarray]) -> _Block:
         library, rows = block
         model = models[rates[library]]
         depth = float(depths[library] / rates[library])
         counts = query.read(rows)
         totals = counts.sum(1)
-        proteins[rows] = np.where(totals[:, None] > 0, model.imputer.predict(counts, depth), np.nan)
+        has_counts = totals[:, None] > 0
+        is_withheld = is_unstained[states.nearest(counts)] & has_counts
+        proteins = np.where(has_counts & ~is_withheld, model.imputer.predict(counts, depth), np.nan)
         evidence, detected = states.surprise(counts, min(1, 1 / depth))
-        novelty[rows] = np.maximum(
+        novelties = [
             evidence / (_NOVELTY_MARGIN * model.usual_surprise * detected + _STRAY_SURPRISE),
+            group_novelties[library](counts),
             model.lowest_depth * depth / (_DEPTH_MARGIN * np.maximum(totals, 0.1)),
-        )
-        return len(rows)
+        ]
+        return _Block(rows, proteins, np.max(novelties, 0), is_withheld.sum(0))
 
     blocks = [
         (library, rows[first : first + _BLOCK_CELLS])
         for library, rows in enumerate(query.libraries)
         for first in range(0, len(rows), _BLOCK_CELLS)
     ]
-    for n_cells in pool.imap(predict, blocks):
-        advance(n_cells)
-    return Imputation(proteins, novelty, accuracy, depths, bool(is_mixed.any()), is_used)
+    for block in pool.imap(predict, blocks):
+        store(block)
+    return _Part(accuracy, depths, bool(is_mixed.any()), any(lacks_genes))
+
+
+def _group_novelty(
+    states: States, sample: sparse.csr_array, seed: int
+) -> Callable[[sparse.csr_array], np.ndarray]:
+    """Cluster a sample of a library, and return a function that gives cells the novelty of their cluster."""
+    sample = sample[np.diff(sample.indptr) > 0]
+    if sample.shape[0] < MIN_CELLS:
+        return lambda counts: np.zeros(counts.shape[0])
+    labels = cluster(sample, np.random.default_rng([seed, 7]))
+    markers = states.markers(sample, labels)
+    novelty = markers[np.unique(labels)] / marker_cutoff(markers[labels])
+    groups = States.of(sample, labels)
+    return lambda counts: novelty[groups.nearest(counts)]
 
 
 def _spaced(rows: np.ndarray) -> np.ndarray:

@@ -22,7 +22,12 @@ _POOLED_SHARE = 0.02  # Tuned: each state has this much of the whole reference i
 _BATCH_FOLD = 5  # Tuned: another run or chemistry seldom raises a gene this much, and a new cell type does.
 _CHANCE_SURPRISE = 4.0  # Tuned: what a stray count of a rare gene gives.
 _MAX_SURPRISE = 10.0  # Tuned: one gene, such as XIST or a haemoglobin, must not outweigh all others.
-_MIN_EXPECTED_COUNTS = 50  # Limit: a gene that should have this many counts and has none was not measured.
+_COUNT_ERRORS = 3  # Limit: a group's count of a gene is lowered by this many Poisson standard errors.
+_MARKER_SHARE = 1 / 2000  # Tuned: a gene with less of a group's counts is only part of a marker.
+_MAX_MARKER = 2.0  # Tuned: the most that one gene counts for.
+_MIN_MARKERS = 6.0  # Tuned: groups of another run seldom have more.
+_STUDY_QUANTILE = 0.25  # Tuned: the markers that even these cells have are due to the study, not to the type.
+_STUDY_MARGIN = 4  # Tuned: other types of that study may have this many times as many.
 
 
 def cluster(counts: sparse.csr_array, rng: np.random.Generator) -> np.ndarray:
@@ -38,6 +43,11 @@ def cluster(counts: sparse.csr_array, rng: np.random.Generator) -> np.ndarray:
         labels = squared_distances(points, centres).argmin(1)
         centres = group_means(membership(labels), points)
     return np.asarray(labels)
+
+
+def marker_cutoff(markers: np.ndarray) -> float:
+    """Return how many markers make a group another cell type, given those of each cell's group."""
+    return float(_MIN_MARKERS + _STUDY_MARGIN * np.quantile(markers, _STUDY_QUANTILE))
 
 
 @dataclass(frozen=True)
@@ -67,10 +77,24 @@ class States:
         """Return each cell's depth over that of its state, so that small cells do not pass for shallow."""
         return np.asarray(counts.sum(1) / self.depths[self.nearest(counts)])
 
-    def unmeasured(self, counts: sparse.csr_array) -> np.ndarray:
-        """Mark the genes that these cells should show and never do, as after an outer join of objects."""
-        totals = np.bincount(self.nearest(counts), counts.sum(1), len(self.depths))
-        return np.asarray((column_sums(counts) == 0) & (self.shares @ totals >= _MIN_EXPECTED_COUNTS))
+    def expected(self, counts: sparse.csr_array) -> np.ndarray:
+        """Return the count of each gene that the states of these cells lead one to expect of them all."""
+        return np.asarray(self.shares @ np.bincount(self.nearest(counts), counts.sum(1), len(self.depths)))
+
+    def markers(self, counts: sparse.csr_array, labels: np.ndarray) -> np.ndarray:
+        """Return, for each label, about how many genes its cells have and their states lack.
+
+        One cell has too few counts to tell a T cell from an NK cell, but a group has enough. A gene whose
+        summed count `c` exceeds `m`, which is `_BATCH_FOLD` times its expectation, gives `log(c/m)`.
+        """
+        markers = np.zeros(labels.max() + 1)
+        for label in np.unique(labels):
+            group = counts[labels == label]
+            sums = column_sums(group)
+            folds = (sums - _COUNT_ERRORS * np.sqrt(sums)) / (_BATCH_FOLD * self.expected(group))
+            weights = np.minimum(sums / (_MARKER_SHARE * sums.sum()), 1)
+            markers[label] = weights @ np.minimum(np.log(np.maximum(folds, 1)), _MAX_MARKER)
+        return markers
 
     def surprise(self, counts: sparse.csr_array, rate: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
         """Return the evidence that a cell has genes which its state lacks, and how many genes it detects.

@@ -74,7 +74,7 @@ def impute_proteins(
     sample_key
         The column of the reference's `obs` with donors, which are then held out whole to measure accuracy.
     library_key
-        The column of the query's `obs` with sequencing runs or slides, if those differ in depth.
+        The column of the query's `obs` with sequencing runs or slides, if those differ in depth or genes.
     layer, reference_layer, protein_layer
         The layers to use in place of `X`: for the query's RNA, the reference's RNA, and its proteins.
     mask_var
@@ -97,7 +97,8 @@ def impute_proteins(
     The copy if `copy`, and otherwise `None`. With the default key, `obsm["protein_imputed"]` is a table of
     log1p counts, with the reference's proteins in its order. `obs["protein_imputed_novelty"]` is above 1, and
     `obs["protein_imputed_is_novel"]` true, for cells unlike any in the reference. In a MuData object, these
-    lie in the RNA modality. `get.results` has each protein's held-out accuracy.
+    lie in the RNA modality. `get.results` has each protein's held-out accuracy. A protein is NaN in cells of
+    a type in which the reference did not measure it.
 
     Examples
     --------
@@ -141,10 +142,8 @@ def impute_proteins(
     }
     contents = {
         "results": imputation.accuracy,
-        "libraries": pd.DataFrame(
-            {"library": libraries, "n_cells": sizes, "depth": imputation.library_depths}
-        ),
-        "n_genes": int(imputation.is_used.sum()),
+        "libraries": pd.DataFrame({"library": libraries, "n_cells": sizes}).join(imputation.libraries),
+        "n_genes": int(imputation.libraries["n_genes"].max()),
         "treatment": {"proteins": paired.protein_treatment},
     }
     result = Result(params, contents)
@@ -158,8 +157,28 @@ def impute_proteins(
 def _report(imputation: Imputation, paired: ReferenceData, key: str, *, has_seen_cells: bool) -> None:
     for reason, count in paired.left_out.items():
         logger.warning("Left out %d reference cells %s.", count, reason)
-    if n_unmeasured := int((~imputation.is_used).sum()):
-        logger.warning("Left out %d genes that the query should have counts of and has none.", n_unmeasured)
+    if imputation.n_partly_measured:
+        logger.warning(
+            "Left out %d genes that a part of the reference should have counts of and has none.",
+            imputation.n_partly_measured,
+        )
+    n_unmeasured = imputation.n_genes - imputation.libraries["n_genes"]
+    if n_unmeasured.nunique() > 1:
+        logger.warning(
+            "Left out up to %d genes that a library should have counts of and has none: see uns[%r]"
+            "['libraries']. The stated accuracy is for the genes that most cells have.",
+            n_unmeasured.max(),
+            key,
+        )
+    elif n_unmeasured.any():
+        logger.warning(
+            "Left out %d genes that the query should have counts of and has none.", n_unmeasured.max()
+        )
+    if imputation.has_mixed_genes:
+        logger.warning(
+            "A part of the query lacks many genes that the rest has, as after an outer join, and its values "
+            "are biased. Pass the column of obs that tells the joined objects apart as library_key."
+        )
     if imputation.has_mixed_depths:
         logger.warning(
             "The query's cells differ far more in depth than the reference's. If they come from several "
@@ -179,6 +198,15 @@ def _report(imputation: Imputation, paired: ReferenceData, key: str, *, has_seen
             ", ".join(unreliable[:_NAMES_SHOWN]),
             " and others" if len(unreliable) > _NAMES_SHOWN else "",
         )
+    if withheld := [
+        f"{row.protein} ({row.n_not_imputed})" for row in table.itertuples() if row.n_not_imputed
+    ]:
+        logger.warning(
+            "%d proteins are NaN in the cells that are unlike any reference cell with that antibody: %s%s.",
+            len(withheld),
+            ", ".join(withheld[:_NAMES_SHOWN]),
+            " and others" if len(withheld) > _NAMES_SHOWN else "",
+        )
     n_cells = np.count_nonzero(~np.isnan(imputation.novelty))
     n_novel = np.count_nonzero(imputation.novelty > 1)
     logger.log(
@@ -192,8 +220,8 @@ def _report(imputation: Imputation, paired: ReferenceData, key: str, *, has_seen
         "Learned from %d cells and %d shared genes. The query is %.2g times as deep. Proteins: %s. Wrote "
         "obsm[%r].",
         len(paired.barcodes),
-        imputation.is_used.sum(),
-        np.median(imputation.library_depths),
+        imputation.libraries["n_genes"].max(),
+        imputation.libraries["depth"].median(),
         paired.protein_treatment,
         key,
     )
