@@ -163,10 +163,12 @@ def composition():
 
 def novelty():
     query, reference = split("pbmc10k")
-    for label in ("B-cells", "Monocytes", "NK cells", "CD8+ T-cells"):
-        is_absent = query.obs["cell_type_rna"] == label
+    for label in ("B-cells", "Monocytes", "T-cells", "NK cells", "CD8+ T-cells"):
+        is_absent, is_removed = (
+            cells.obs["cell_type_rna"].str.contains(label, regex=False) for cells in (query, reference)
+        )
         for rate in (1, 0.2):
-            result = imputed(thinned(query, rate), reference[reference.obs["cell_type_rna"] != label])
+            result = imputed(thinned(query, rate), reference[~is_removed])
             is_novel = result.obs[f"{KEY}_is_novel"]
             print(
                 f"Without {label}, query at {rate:.0%}: {is_novel[is_absent].mean():.1%} of them are marked, "

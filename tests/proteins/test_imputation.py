@@ -129,6 +129,42 @@ def test_a_type_that_the_reference_lacks_is_marked(reference, depth):
     assert marked[False] < 0.02
 
 
+def test_a_type_whose_markers_are_too_faint_for_one_cell_is_marked():
+    query, reference = blood(3000, 1), blood(300, 2)
+    rng = np.random.default_rng(0)
+
+    def with_faint_genes(cells, rates):
+        faint = ad.AnnData(rng.poisson(rates[:, None], (cells.n_obs, 20)).astype(np.float32), cells.obs)
+        joined = ad.concat([cells, faint], axis=1)
+        joined.obs, joined.obsm = cells.obs, cells.obsm
+        return joined
+
+    query = with_faint_genes(query, np.where(query.obs["kind"] == 2, 0.5, 0.01))
+    result = imputed(query, with_faint_genes(reference, np.full(300, 0.01)))
+    marked = result.obs[f"{KEY}_is_novel"].groupby(query.obs["kind"] == 2).mean()
+    assert marked[True] > 0.9
+    assert marked[False] < 0.02
+
+
+def test_an_antibody_is_not_imputed_in_types_that_never_had_it(query, caplog):
+    reference = blood(300, 2)
+    reference.obsm["prot"].loc[(reference.obs["kind"] != 0) | (np.arange(300) < 100), "marker"] = np.nan
+    result = imputed(query, reference)
+    is_other = query.obs["kind"] != 0
+    assert result.obsm[KEY]["marker"].isna().equals(is_other)
+    assert accuracy(result).loc[PROTEINS, "n_not_imputed"].tolist() == [is_other.sum(), 0, 0, 0]
+    assert f"marker ({is_other.sum()})" in caplog.text
+
+
+def test_an_antibody_of_one_batch_is_imputed_in_cells_like_the_other():
+    """The batches differ enough to have states of their own."""
+    query, reference = blood(200, 1), blood(400, 2)
+    is_stained = np.arange(400) < 200
+    reference.X = reference.X.toarray() * np.where(is_stained[:, None] & (np.arange(120) >= 100), 3, 1)
+    reference.obsm["prot"].loc[~is_stained, "marker"] = np.nan
+    assert imputed(query, reference).obsm[KEY].notna().all(axis=None)
+
+
 def test_masked_and_empty_cells_get_no_values(query, reference):
     query.X = sparse.diags((np.arange(200) != 5).astype(np.float32)) @ query.X
     result = imputed(query, reference, mask_obs=np.arange(200) > 1)
@@ -192,6 +228,37 @@ def test_absent_masked_and_zero_filled_genes_are_all_left_out(query, reference):
     assert_same(imputed(query, reference, mask_var=is_kept).obsm[KEY], cut)
     query.X = query.X.toarray() * is_kept
     assert_same(imputed(query, reference).obsm[KEY], cut)
+
+
+def test_each_library_has_its_own_genes(query, reference, expected, caplog):
+    cut = blood(120, 3)[:, ::2]
+    joined = ad.concat([query, cut], join="outer", label="run")
+    result = imputed(joined, reference, library_key="run")
+    assert_same(result.obsm[KEY][:200], expected)
+    assert (result.obsm[KEY][200:] - imputed(cut, reference).obsm[KEY]).abs().mean().max() < 0.03
+    assert result.uns[KEY]["libraries"]["n_genes"].tolist() == pytest.approx([120, 60], abs=8)
+    assert "outer join" not in caplog.text
+    imputed(joined, reference)
+    assert "outer join" in caplog.text
+
+
+@pytest.mark.parametrize("sample_key", [None, "donor"])
+def test_genes_that_a_part_of_the_reference_lacks_are_left_out(query, reference, sample_key, caplog):
+    joined = ad.concat([reference, blood(150, 3)[:, ::2]], join="outer", label="donor")
+    if sample_key:
+        joined = joined[np.random.default_rng(0).permutation(300)].copy()
+    result = imputed(query, joined, sample_key=sample_key)
+    assert "Left out 60 genes that a part of the reference" in caplog.text
+    assert errors(result).mean().abs().max() < 0.12
+
+
+def test_sorted_samples_lose_no_genes(query):
+    reference = ad.concat([blood(100, 2 + kind, types=[kind]) for kind in range(3)], label="donor")
+    is_own = (np.arange(120) >= 45) | (np.arange(120) // 15 == reference.obs["kind"].to_numpy()[:, None])
+    reference.X = reference.X.toarray() * is_own
+    # Each type differs in genes that the others have too, as real types do.
+    reference.X[:, 90:] *= np.where(np.arange(30) // 10 == reference.obs["kind"].to_numpy()[:, None], 3, 1)
+    assert imputed(query, reference, sample_key="donor").uns[KEY]["n_genes"] == 120
 
 
 def test_log_normalised_values_are_taken_back_to_counts():

@@ -1,4 +1,4 @@
-"""Find what a join of data sets left unmeasured: genes in some libraries, and antibodies in some cell types."""
+"""Find what a join of data sets left unmeasured: genes in some libraries, antibodies in some cell types."""
 
 import numpy as np
 from scipy import sparse
@@ -17,7 +17,7 @@ _SHARED_LOSS = 0.02
 _MAX_RUNS, _MIN_RUN_CELLS = 20, 50
 """Speed: a join keeps each object's cells together, so they are sought in runs of consecutive cells."""
 _ENOUGH_CELLS = 30
-"""Limit: a state has an antibody if this many of its cells do."""
+"""Limit: this many cells show that a state has an antibody, or that a donor lacks genes."""
 _STRAY_SHARE = 0.2
 """Limit: a state with less of the antibody's usual share of cells has only the impurities of a sort."""
 _MAX_STUDY_MARKERS = 25.0
@@ -42,9 +42,13 @@ def _runs(n_cells: int) -> list[np.ndarray]:
 
 
 def has_mixed_genes(counts: sparse.csr_array, states: States) -> bool:
-    """Whether a run of these cells lacks many genes that it should show."""
+    """Whether a run of these cells lacks many genes that both its states and the other cells show."""
+    sums = column_sums(counts)
     parts = (counts[rows] for rows in _runs(counts.shape[0]))
-    return any(_is_joined(column_sums(part) == 0, states.expected(part)) for part in parts)
+    return bool(sums.any()) and any(
+        _is_joined(column_sums(part) == 0, np.minimum(states.expected(part), sums * part.sum() / sums.sum()))
+        for part in parts
+    )
 
 
 def group_libraries(unmeasured: np.ndarray, gene_shares: np.ndarray) -> list[list[int]]:
@@ -75,7 +79,7 @@ def partly_measured_genes(
     suspects = [
         (rows, is_zero)
         for rows, is_zero in zip(parts, zeros, strict=True)
-        if _is_joined(is_zero, pooled * totals[rows].sum())
+        if len(rows) >= _ENOUGH_CELLS and _is_joined(is_zero, pooled * totals[rows].sum())
     ]
     is_missing = np.zeros(counts.shape[1], bool)
     if not suspects:

@@ -27,7 +27,7 @@ _MARKER_SHARE = 1 / 2000  # Tuned: a gene with less of a group's counts is only 
 _MAX_MARKER = 2.0  # Tuned: the most that one gene counts for.
 _MIN_MARKERS = 6.0  # Tuned: groups of another run seldom have more.
 _STUDY_QUANTILE = 0.25  # Tuned: the markers that even these cells have are due to the study, not to the type.
-_STUDY_MARGIN = 4  # Tuned: other types of that study may have this many times as many.
+_STUDY_MARGIN = 8  # Tuned: other types of that study may have this many times as many.
 
 
 def cluster(counts: sparse.csr_array, rng: np.random.Generator) -> np.ndarray:
