@@ -130,17 +130,17 @@ def test_a_type_that_the_reference_lacks_is_marked(reference, depth):
 
 
 def test_a_type_whose_markers_are_too_faint_for_one_cell_is_marked():
-    query, reference = blood(3000, 1), blood(300, 2)
+    query, reference = blood(3000, 1), blood(110, 2)
     rng = np.random.default_rng(0)
 
     def with_faint_genes(cells, rates):
-        faint = ad.AnnData(rng.poisson(rates[:, None], (cells.n_obs, 20)).astype(np.float32), cells.obs)
+        faint = ad.AnnData(rng.poisson(rates[:, None], (cells.n_obs, 40)).astype(np.float32), cells.obs)
         joined = ad.concat([cells, faint], axis=1)
         joined.obs, joined.obsm = cells.obs, cells.obsm
         return joined
 
     query = with_faint_genes(query, np.where(query.obs["kind"] == 2, 0.5, 0.01))
-    result = imputed(query, with_faint_genes(reference, np.full(300, 0.01)))
+    result = imputed(query, with_faint_genes(reference, np.full(110, 0.01)))
     marked = result.obs[f"{KEY}_is_novel"].groupby(query.obs["kind"] == 2).mean()
     assert marked[True] > 0.9
     assert marked[False] < 0.02

@@ -122,5 +122,6 @@ def unstained_states(counts: sparse.csr_array, proteins: np.ndarray, states: Sta
             stained = known & ~is_bare[labels]
             markers = States.of(counts[stained], labels[stained]).markers(counts[~known], labels[~known])
             cutoff = min(marker_cutoff(markers[labels[~known]]), _MAX_STUDY_MARKERS)
-            is_unstained[np.ix_(np.flatnonzero(is_bare[: len(markers)] & (markers > cutoff)), columns)] = True
+            others = np.flatnonzero(is_bare[: len(markers)] & (markers > cutoff))
+            is_unstained[others[:, None], columns] = True
     return is_unstained

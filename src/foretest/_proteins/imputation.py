@@ -178,7 +178,7 @@ def impute(
         advance(len(block.rows))
 
     libraries = pd.DataFrame({"depth": 1.0, "n_genes": 0}, range(len(query.libraries)))
-    parts = []
+    parts: list[_Part] = []
     for group in groups:
         is_used = ~unmeasured[group].any(0)
         if is_used.sum() < MIN_GENES:
