@@ -34,7 +34,7 @@ _MIN_STANDARD_ERRORS = 2
 _MIN_PANEL = 5
 """Tuned: without controls, fewer antibodies cannot tell a background from a target that they share."""
 _MAX_LOG_SPREAD = 0.55
-"""Tuned: the most that background moves log counts, as a standard deviation. The stickiest isotype had 0.48."""
+"""Tuned: the largest standard deviation of background in log counts. The stickiest isotype had 0.48."""
 _MIN_COMMON = 0.01
 """Tuned: less is what the components miss of a shared programme. Real panels had 0.02 to 0.4."""
 _CELLS_PER_COMPONENT = 50
@@ -75,13 +75,18 @@ class Background:
         self._ceiling = np.ones(len(lengths))
         if cells.has_protein_counts:
             self._ceiling = np.minimum(_MAX_LOG_SPREAD**2 * len(z) * self._measured / lengths**2, 1)
-        self._normalised = self._other_genes = None
-        if cells.has_rna_totals and np.ptp(cells.covariates[:, 0]):
-            depth = cells.covariates[:, 0] - cells.covariates[:, 0].mean()
-            self._depth_slopes = depth @ values[:, self._varies] / (depth @ depth) / lengths / self._measured
-            self._normalised = cells.expression.expm1()
-            if cells.log_full_totals is not None:
-                self._other_genes = self._projection.residuals(cells.log_full_totals[:, None])[:, 0]
+
+        def slopes_on(log_total: np.ndarray) -> np.ndarray:
+            centred = log_total - log_total.mean()
+            return np.asarray(centred @ values[:, self._varies] / (centred @ centred + 1e-300) / lengths)
+
+        self._depth = None
+        if cells.has_rna_totals:
+            self._depth = slopes_on(cells.covariates[:, 0]), cells.expression.expm1()
+        self._by_other_genes = np.zeros(len(lengths))
+        if cells.log_full_totals is not None:
+            size = self._projection.residuals(cells.log_full_totals[:, None])[:, 0]
+            self._by_other_genes = self._due_to_size(size, self._residuals, slopes_on(cells.log_full_totals))
 
     def floor(self, x: Matrix, rng: np.random.Generator) -> Floor:
         """Return the larger of the floors from shared background and from cell size, for the genes `x`."""
@@ -99,21 +104,20 @@ class Background:
         left /= np.sqrt(1 - (weights * (2 - weights)).sum() / dof)
         predicted = np.sqrt(weights)[:, None] * along
         background = _shared(left, predicted, explained, self._is_control, dof, by_chance) / self._measured
-        background = np.minimum(background, self._ceiling)
-        if self._normalised is not None:
-            size = np.sqrt(weights) * _size_beyond_total(self._normalised, found.directions)
-            background = np.maximum(background, self._due_to_size(size, predicted))
-        if self._other_genes is not None:
-            background = np.maximum(background, self._due_to_size(self._other_genes, self._residuals))
+        background = np.maximum(np.minimum(background, self._ceiling), self._by_other_genes)
+        if self._depth is not None:
+            slopes, normalised = self._depth
+            size = np.sqrt(weights) * _size_beyond_total(normalised, found.directions)
+            background = np.maximum(background, self._due_to_size(size, predicted, slopes))
         floor.background[self._varies] = np.minimum(background, 1)
         floor.explained[self._varies] = explained
         return floor
 
-    def _due_to_size(self, size: np.ndarray, antibodies: np.ndarray) -> np.ndarray:
+    def _due_to_size(self, size: np.ndarray, antibodies: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """Return the share that goes with log cell size, as far as each antibody's slope on depth allows."""
         length = np.linalg.norm(size) + 1e-300
-        observed = np.sign(self._depth_slopes) * (size @ antibodies) / length / self._measured
-        return np.asarray(_MARGIN * np.clip(observed, 0, np.abs(self._depth_slopes) * length) ** 2)
+        observed = np.sign(slopes) * (size @ antibodies) / length
+        return np.asarray(_MARGIN * (np.clip(observed, 0, np.abs(slopes) * length) / self._measured) ** 2)
 
 
 def _shared(

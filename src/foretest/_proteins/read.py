@@ -120,7 +120,7 @@ class Modalities:
         )
 
     def full_totals(self, barcodes: pd.Index, totals: np.ndarray) -> np.ndarray | None:
-        """Return a column of total RNA that exceeds the `totals` at hand, as it does after genes were dropped."""
+        """Return a column of total RNA that exceeds `totals`, as it does after genes were dropped."""
         if self.obsm_key is None and not self.has_own_modality:
             return None  # The column may count the antibodies too.
         for name, column in self.rna.obs.items():
