@@ -88,11 +88,18 @@ def test_held_out_rows_do_not_shape_the_terms(rng):
     )
 
 
-def test_the_null_model_is_a_slight_ridge_that_does_not_extrapolate(rng):
+def test_the_null_model_is_the_ridge_that_validates_best_and_does_not_extrapolate(rng):
     train = rng.normal(size=(50, 3)) * [1, 1, 0.02]
     test = 3 * rng.normal(size=(20, 3))
-    y = rng.normal(size=(50, 2))
-    expected = Ridge(0.1).fit(train, y).predict(np.clip(test, train.min(0), train.max(0)))
+    y = rng.normal(size=(50, 3)) + train[:, :1] * [0, 0.4, 5]
+
+    def score(penalty, response):
+        hat = Ridge(penalty).fit(train, np.eye(50)).predict(train)
+        return np.square(response - hat @ response).sum() / (50 - np.trace(hat)) ** 2
+
+    best = [min(np.logspace(-1, 6, 15), key=lambda penalty: score(penalty, column)) for column in y.T]
+    assert len(set(best)) == 3
+    expected = Ridge(np.array(best)).fit(train, y).predict(np.clip(test, train.min(0), train.max(0)))
     np.testing.assert_allclose(NuisanceRegression(train, test).predicted(y), expected)
 
 

@@ -107,7 +107,8 @@ def test_a_linear_null_is_regressed_out_of_the_prediction(rng):
     )
 
 
-def test_hubers_loss_takes_two_steps_from_the_median(rng):
+def test_hubers_loss_takes_two_steps_from_the_median(rng, monkeypatch):
+    monkeypatch.setattr("foretest._prediction.conditioning._RIDGES", np.array([0.1]))
     x = rng.normal(size=(150, 1))
     y = x + rng.standard_cauchy((150, 2))
     y[:100, 1] = 0
