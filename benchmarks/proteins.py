@@ -3,6 +3,7 @@
 Usage: python benchmarks/proteins.py [sizes] [xgboost]
 """
 
+import ctypes
 import sys
 import time
 
@@ -20,6 +21,7 @@ def sizes():
         mdata = ft.datasets.simulated_cite(
             n_cells=n_cells, n_genes=5000, n_proteins=226, n_types=8, mean_count=0.1
         )
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # What the simulation has freed is not the test's memory.
         filled = mdata["rna"].X.nnz / n_cells / 5000
         print(
             f"{n_cells:,} cells, {filled:.0%} filled:",

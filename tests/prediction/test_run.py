@@ -63,7 +63,7 @@ def single_feature_log_p(data, y, seed):
 @pytest.mark.parametrize(
     ("options", "weights"),
     [
-        ({}, [0.2, 0.35, 0.25, 0.2]),
+        ({}, [0.4, 0.7, 1.3, 0.6]),
         ({"loss": "huber"}, [0, 0, 0, 1]),
         ({"learner": "linear"}, [0, 0, 0, 1]),
         ({"statistic": "t"}, [0, 0, 0, 1]),

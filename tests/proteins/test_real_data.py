@@ -15,7 +15,7 @@ def test_surface_markers_follow_their_lineage():
     for protein, gene in {
         "CD3": "CD3D",
         "CD8a": "CD8A",
-        "CD14": "CD14",
+        "CD14": "S100A8",
         "CD16": "FCGR3A",
         "CD19": "CD79A",
     }.items():

@@ -13,7 +13,7 @@ from foretest._compute.jit import kernel
 from foretest._compute.parallel import stop_if_asked
 from foretest._compute.simd import LANES, load, new_block, splat, store
 
-_STRIP = 2 * LANES
+STRIP = 2 * LANES
 
 
 def column_sums(x: np.ndarray | sparse.csr_array, power: int = 1) -> np.ndarray:
@@ -46,13 +46,13 @@ def _by_strips(
 ) -> np.ndarray:
     product = np.empty((n_rows, block.shape[1]), np.float32)
     strip, result = new_block(2 * len(block)), new_block(2 * n_rows, zeroed=False)
-    for first in range(0, block.shape[1], _STRIP):
-        columns = block[:, first : first + _STRIP]
-        strip.reshape(-1, _STRIP)[:, : columns.shape[1]] = columns
+    for first in range(0, block.shape[1], STRIP):
+        columns = block[:, first : first + STRIP]
+        strip.reshape(-1, STRIP)[:, : columns.shape[1]] = columns
         result.fill(0)
         if columns.any():
             multiply(x.indptr, x.indices, x.data, strip, result)
-        product[:, first : first + _STRIP] = result.reshape(-1, _STRIP)[:, : columns.shape[1]]
+        product[:, first : first + STRIP] = result.reshape(-1, STRIP)[:, : columns.shape[1]]
     return product
 
 

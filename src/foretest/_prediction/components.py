@@ -3,7 +3,6 @@
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from foretest._compute.products import column_sums, times, transposed_times
 from foretest._stats.linalg import leading_singular_vectors
@@ -14,6 +13,8 @@ HALF_RANK = 6
 """Tuned on four panels of PBMCs: the component that has half the weight of the first. 3 to 8 do as well."""
 _N_COMPONENTS = 32
 """Speed: the directions that are kept of more features."""
+_ROWS_PER_BLOCK = 4096
+"""Speed: bounds the copy that squaring makes."""
 _N_POWER_STEPS = 4
 """Tuned on PBMCs: more steps of subspace iteration find no more antibodies."""
 
@@ -66,6 +67,7 @@ def components(terms: AdditiveTerms, rng: np.random.Generator) -> Components:
 
 def _row_lengths(line: Matrix, centre: np.ndarray, gain: np.ndarray) -> np.ndarray:
     squared_gain = np.square(gain)
-    squares = line.power(2) @ squared_gain if sparse.issparse(line) else np.square(line) @ squared_gain
+    blocks = (line[first : first + _ROWS_PER_BLOCK] for first in range(0, line.shape[0], _ROWS_PER_BLOCK))
+    squares = np.concatenate([block**2 @ squared_gain for block in blocks])
     squares = squares - 2 * (line @ (centre * squared_gain).astype(np.float32)) + centre**2 @ squared_gain
     return np.asarray(np.sqrt(np.maximum(squares, 1e-6 * squares.mean())), np.float32)

@@ -110,7 +110,7 @@ def report_on(
 
     for responses in map(np.array, by_gaps.values()):
         rows = np.flatnonzero(~np.isnan(y[:, responses[0]]))
-        present = np.ix_(rows, responses)
+        present = np.s_[:, :] if y.shape == (len(rows), len(responses)) else np.ix_(rows, responses)
         own = data if len(rows) == len(y) else data.take(rows)
         step = scaled(advance, len(responses) / y.shape[1])
         try:

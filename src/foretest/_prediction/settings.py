@@ -73,6 +73,8 @@ class Settings:
     wants_pvalues: bool = True
     """Without, only the splits run, which is enough for `r2`."""
     are_antibodies: bool = False
+    max_fold: int | None = None
+    """The most observations in a fold, without groups. The rest of a split neither train nor test."""
     given_learner: Learner | None = None
     """Stands in for a `learner` that cannot be fitted to the given features alone."""
 

@@ -39,10 +39,12 @@ def draw_stages(data: Predictors, settings: Settings, rng: np.random.Generator) 
     stages = []
     for _ in range(settings.n_splits):
         if data.groups is None:
-            fold = rng.permutation(size) % settings.n_folds
+            order = rng.permutation(size)
+            is_used = order < settings.n_folds * (settings.max_fold or size)
+            fold = np.where(is_used, order % settings.n_folds, settings.n_folds)
         else:
             fold = _deal_groups(data.groups, settings.n_folds, rng)
-        if (smallest := np.bincount(fold, minlength=settings.n_folds).min()) < MIN_FOLD:
+        if (smallest := np.bincount(fold, minlength=settings.n_folds)[: settings.n_folds].min()) < MIN_FOLD:
             whole = (
                 ""
                 if data.groups is None
@@ -66,9 +68,9 @@ def draw_stages(data: Predictors, settings: Settings, rng: np.random.Generator) 
             "residuals. Pass their leading components, or learner='auto', 'forest' or 'xgboost'."
         )
     if settings.predicts_all:
-        # No stage holds out the first fold of the first split. This one predicts it, but is not tested.
-        first = stages[0]
-        stages.append(Stage(np.setdiff1d(np.arange(size), first.train), first.train, first.seed))
+        # This stage predicts all that the first split does not hold out, but is not tested.
+        held_out = np.sort(np.concatenate([stage.test for stage in stages[: settings.n_folds - 1]]))
+        stages.append(Stage(held_out, np.setdiff1d(np.arange(size), held_out), stages[0].seed))
     return stages
 
 

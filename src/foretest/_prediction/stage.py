@@ -81,7 +81,7 @@ def run_stage(
 ) -> list[StageResult]:
     """Test `y`, whose columns are numbered `responses`. If an estimator raises, each column is run alone."""
     try:
-        return [_fit_and_test(data, y.astype(float), responses, stage, settings)]
+        return [_fit_and_test(data, y, responses, stage, settings)]
     except Exception as error:
         if not settings.is_foreign:
             raise
@@ -98,7 +98,13 @@ def _fit_and_test(
     design = CovarianceDesign(data.conditions, strategy.terms[stage.test], groups)
     threshold = strategy.trainer.huber_threshold
     test = HeldOutTest(
-        y[stage.test], strategy.null, strategy.own_terms, design, settings, threshold, stage.seed
+        y[stage.test].astype(float),
+        strategy.null,
+        strategy.own_terms,
+        design,
+        settings,
+        threshold,
+        stage.seed,
     )
     result = StageResult(responses)
     for x in data.sets:
@@ -190,7 +196,7 @@ def _trainer(y: np.ndarray, terms: np.ndarray, stage: Stage, settings: Settings)
     clips_outliers = is_alone and settings.statistic == "rank_sum"
     is_huber = settings.loss == "huber"
     return Trainer(
-        y[stage.train],
+        y[stage.train].astype(float),
         nuisance,
         stage.seed,
         is_huber=is_huber,

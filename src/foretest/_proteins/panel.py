@@ -17,6 +17,8 @@ from foretest.learners._protocol import Matrix, as_features, dense
 
 _CELLS_TO_HOLD_OUT = 5000
 """Speed: the splits of a large group end once they have held out about this many cells between them."""
+_MAX_FOLD = 10_000
+"""Speed: training on more cells hardly raises `r2`. The tests on all cells still use all."""
 _MIN_THINNED_MEAN = 1.0
 """Tuned: at fewer counts a cell, RNA predicts not even a lineage marker in a few hundred cells."""
 
@@ -43,7 +45,7 @@ class Panel:
     settings: Settings
     seed: int
     saves_splits: bool
-    """Whether large groups get fewer splits, where the p-value hardly rests on them."""
+    """Whether large groups get fewer and smaller splits, where the p-value hardly rests on them."""
     thinning_alpha: float | None = None
     """If the proteins are counts, the p-value up to which they are compared with the controls."""
     wants_drivers: bool = False
@@ -84,8 +86,8 @@ class Panel:
         settings = replace(self.settings, are_antibodies=True)
         if self.saves_splits and settings.tests_unsplit and cells.donors is None:
             n_splits = min(-(-2 * _CELLS_TO_HOLD_OUT // len(cells.levels)), N_SPLITS)
-            settings = replace(settings, n_splits=n_splits)
-        y = cells.proteins[:, proteins]
+            settings = replace(settings, n_splits=n_splits, max_fold=_MAX_FOLD)
+        y = cells.proteins if len(proteins) == len(self.wanted) else cells.proteins[:, proteins]
         imputed = None if cells.imputed is None else cells.imputed[:, proteins]
         if imputed is not None:
             y = np.where(np.isnan(imputed), np.nan, y)

@@ -26,6 +26,7 @@ _STEP_SOFTNESS = 0.5  # Tuned: the squared z-score at which the step has 71% of 
 _MAX_LINE = 10.0  # Limit: the z-score at which the line levels off, so that no outlier sets its slope.
 _MIN_NONZERO = 5  # Limit: a feature with fewer nonzero values is left out.
 _MIN_FILLED_SHARE = 0.25  # Tuned: a sparser feature has no middle, and its bump says whether it is detected.
+_ON_OR_OFF = 0.75  # Speed: the least squared cosine of a sparse feature and its detection, for no curves.
 _ROWS_FOR_SLOPES = 1000  # Speed: the rows from which a bump's slope is estimated.
 _MIN_LINE_VARIANCE = 1e-3  # Limit: bounds that slope, where those rows miss a feature's variation.
 _MIN_SHARE_LEFT = 1e-4  # Limit: a smaller share of a sum of squares cannot be told from rounding.
@@ -307,6 +308,7 @@ class Shapes:
         line = clip(z, -10, 10),    step = z / sqrt(1/2 + z^2),    bump = 1 / (1 + z^2 + z^4) - 1 - b line.
 
     b is the slope that skew would put into the bump. Sparse shapes are shifted to be 0 where the feature is.
+    Among many features, a sparse one whose values are much alike has only a line, as curves would copy it.
     """
 
     def __init__(self, x: Matrix) -> None:
@@ -321,9 +323,12 @@ class Shapes:
         rounding = 4 * np.finfo(x.dtype).eps * mean
         is_usable = (filled >= _MIN_NONZERO) & (variance > rounding**2)
         gain = 1 / np.sqrt(np.where(is_usable, variance, np.inf))
-        self._scales = np.array([mean, gain, np.zeros(len(mean))])
-        """Each feature's mean, reciprocal spread and b."""
-        if (has_middle := filled >= _MIN_FILLED_SHARE * rows).any():
+        has_middle = filled >= _MIN_FILLED_SHARE * rows
+        is_on_or_off = ~has_middle & (rows * mean**2 >= _ON_OR_OFF * filled * (variance + mean**2))
+        has_curves = ~is_on_or_off if is_usable.sum() > MAX_FEW else np.ones(len(mean))
+        self._scales = np.array([mean, gain, np.zeros(len(mean)), has_curves])
+        """Each feature's mean, reciprocal spread, b, and whether it has a step and a bump."""
+        if has_middle.any():
             self._scales[2] = has_middle * self._bump_slopes(x[:: 1 + rows // _ROWS_FOR_SLOPES])
 
     def _bump_slopes(self, x: Matrix) -> np.ndarray:
@@ -339,10 +344,9 @@ class Shapes:
             values = np.empty((len(SHAPES), *x.shape), np.float32)
             _dense_shapes(np.ascontiguousarray(x), self._scales, values)
             return list(values)
-        # Not rows of one array, which SciPy would copy.
-        parts = tuple(np.empty(x.nnz, np.float32) for _ in SHAPES)
-        _sparse_shapes(x.indices, x.data, self._scales, parts)
-        return [sparse.csr_array((part, x.indices, x.indptr), x.shape) for part in parts]
+        line, starts, columns, step, bump = _sparse_shapes(x.indptr, x.indices, x.data, self._scales)
+        curves = [sparse.csr_array((values, columns, starts), x.shape) for values in (step, bump)]
+        return [sparse.csr_array((line, x.indices, x.indptr), x.shape), *curves]
 
 
 def _weighted_sum(matrices: list[Matrix], coefficients: np.ndarray) -> np.ndarray:
@@ -353,6 +357,8 @@ def _weighted_sum(matrices: list[Matrix], coefficients: np.ndarray) -> np.ndarra
 def _shapes_at(value: float, scales: np.ndarray, column: int | np.uint32) -> tuple[float, float, float]:
     z = (value - scales[0, column]) * scales[1, column]
     line = min(max(z, -_MAX_LINE), _MAX_LINE)
+    if not scales[3, column]:
+        return line, 0.0, 0.0
     bump = 1 / (1 + z * z * (1 + z * z)) - 1 - scales[2, column] * line
     return line, z / np.sqrt(_STEP_SOFTNESS + z * z), bump
 
@@ -366,14 +372,26 @@ def _dense_shapes(x: np.ndarray, scales: np.ndarray, values: np.ndarray) -> None
 
 
 @kernel
-def _sparse_shapes(columns: np.ndarray, x: np.ndarray, scales: np.ndarray, parts: tuple) -> None:
+def _sparse_shapes(starts: np.ndarray, columns: np.ndarray, x: np.ndarray, scales: np.ndarray) -> tuple:
+    """Return the values of the lines, and the row starts, columns and values of the steps and bumps."""
     at_zero = np.empty((scales.shape[1], 3), np.float32)
     for column in range(scales.shape[1]):
         at_zero[column] = _shapes_at(0.0, scales, column)
-    lines, steps, bumps = parts
+    size = 0
     for entry in range(len(x)):
-        own = np.uint32(columns[entry])
-        line, step, bump = _shapes_at(x[entry], scales, own)
-        lines[entry] = line - at_zero[own, 0]
-        steps[entry] = step - at_zero[own, 1]
-        bumps[entry] = bump - at_zero[own, 2]
+        size += scales[3, np.uint32(columns[entry])] > 0
+    lines, steps, bumps = np.empty(len(x), np.float32), np.empty(size, np.float32), np.empty(size, np.float32)
+    curve_starts, curve_columns = np.zeros_like(starts), np.empty(size, columns.dtype)
+    place = 0
+    for row in range(len(starts) - 1):
+        for entry in range(np.uintp(starts[row]), np.uintp(starts[row + 1])):
+            own = np.uint32(columns[entry])
+            line, step, bump = _shapes_at(x[entry], scales, own)
+            lines[entry] = line - at_zero[own, 0]
+            if scales[3, own]:
+                curve_columns[place] = own
+                steps[place] = step - at_zero[own, 1]
+                bumps[place] = bump - at_zero[own, 2]
+                place += 1
+        curve_starts[row + 1] = place
+    return lines, curve_starts, curve_columns, steps, bumps
