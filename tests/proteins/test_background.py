@@ -103,6 +103,41 @@ def test_total_counts_from_before_genes_were_dropped_are_cell_size_too(rng):
     assert results(adata)["significant"].tolist() == [False, True]
 
 
+@pytest.mark.parametrize("has_controls", [False, True])
+def test_biology_that_denoising_puts_into_null_antibodies_is_not_called(rng, has_controls):
+    genes, _, lineage = two_programmes(rng)
+    is_marker = np.arange(20) < 6
+    adata = cells(rng, genes, rng.normal(0, 0.4, (N_CELLS, 1)) + lineage * is_marker)
+    logs = stats.zscore(np.log1p(adata.obsm["protein"]), ddof=1) * np.where(is_marker, 2, 0.5)
+    mean = stats.zscore(logs[:, 4:].mean(1, keepdims=True) + rng.normal(0, 0.1, (N_CELLS, 1)))
+    adata.obsm["protein"] = logs - mean * (mean.T @ logs) / N_CELLS
+    assert results(adata, background=False)["significant"].all()
+    table = results(adata, controls=["protein18", "protein19"] if has_controls else None)
+    assert table["significant"].tolist() == is_marker.tolist()
+
+
+def test_shallow_totals_miss_some_of_cell_size_and_the_genes_make_up_for_it(rng):
+    kind = rng.choice([-1, 1], (4000, 1))
+    size = 0.4 * kind + rng.normal(0, 0.15, (4000, 1))
+    adata = ad.AnnData(
+        sparse.csr_matrix(rng.poisson(np.exp(size + kind * np.resize([0.5, -0.5], 200))), dtype=np.float32)
+    )
+    adata.obsm["protein"] = rng.poisson(1000 * np.exp(size + rng.normal(0, 0.03, (4000, 2))))
+    assert results(adata, background=False)["significant"].all()
+    assert not results(adata)["significant"].any()
+
+
+def test_a_control_that_most_cells_lack_is_no_measure(rng, caplog):
+    genes, _, lineage = two_programmes(rng)
+    adata = cells(rng, genes, lineage * [1, 0])
+    counts = adata.obsm["protein"] = adata.obsm["protein"].astype(float)
+    counts[100:, 1] = np.nan
+    assert not results(adata, controls="protein1")["exceeds_controls"].any()
+    assert "No control was measured" in caplog.text
+    counts[:, 1] = 0
+    assert results(adata, controls="protein1")["exceeds_controls"].tolist() == [True, False]
+
+
 def test_a_statistic_at_the_floor_has_a_uniform_p_value(rng):
     q = rng.noncentral_chisquare(10, 500 * 0.05, 20_000)
     floor = Floor(np.full(len(q), 0.05), np.zeros(len(q)))

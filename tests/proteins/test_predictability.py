@@ -352,6 +352,7 @@ def test_an_imputation_in_place_of_a_learner(cite):
         ({"genes": ["CD4", "CD8A"]}, KeyError, "None of genes"),
         ({"genes": "markers"}, KeyError, "rank_genes_groups"),
         ({"given": {"B": ["gene1"]}, "groupby": "cell_type"}, ValueError, "same groupby"),
+        ({"genes": "variable"}, KeyError, "highly_variable_genes"),
         ({"given": "prot:CD4"}, KeyError, "CD4"),
         ({"sample_key": "donor", "split_by": "cell_type"}, ValueError, "both name the donor"),
         ({"controls": ["IgG"]}, KeyError, "'IgG9'"),

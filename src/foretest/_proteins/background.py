@@ -21,6 +21,11 @@ from foretest.learners._protocol import Matrix
 
 MAX_CELLS = 4000
 """Speed: the floor is a share of variance, which a sample of the cells gives well enough."""
+MIN_MEASURED = 0.5
+"""Tuned: a control that fewer of the cells have does not speak for all."""
+_COUNTING_SHARE = 0.2
+"""Tuned on thinned PBMCs: log total RNA misses cell size by a variance of under 1 / genes detected, and
+the genes make up for less than this share of that."""
 _MARGIN = 2.0
 """Tuned on the isotypes of four PBMC panels: antibodies differ, so each estimate is doubled."""
 _STICKIEST_MARGIN = 1.25
@@ -69,24 +74,26 @@ class Background:
         self._varies = residuals.any(0)
         lengths = np.linalg.norm(residuals[:, self._varies], axis=0)
         self._residuals = residuals[:, self._varies] / lengths
-        self._is_control = is_control[self._varies]
         # Zeros in place of missing values dilute each share of variance by as much.
         self._measured = is_measured.mean(0)[self._varies]
-        self._ceiling = np.ones(len(lengths))
-        if cells.has_protein_counts:
-            self._ceiling = np.minimum(_MAX_LOG_SPREAD**2 * len(z) * self._measured / lengths**2, 1)
+        self._is_control = is_control[self._varies] & (self._measured >= MIN_MEASURED)
+        self._squares = np.square(lengths) / self._measured
+        self._are_counts = cells.has_protein_counts
 
         def slopes_on(log_total: np.ndarray) -> np.ndarray:
             centred = log_total - log_total.mean()
             return np.asarray(centred @ values[:, self._varies] / (centred @ centred + 1e-300) / lengths)
 
         self._depth = None
+        self._by_totals = np.zeros(len(lengths))
         if cells.has_rna_totals:
-            self._depth = slopes_on(cells.covariates[:, 0]), cells.expression.expm1()
-        self._by_other_genes = np.zeros(len(lengths))
+            slopes = slopes_on(cells.covariates[:, 0])
+            self._depth = slopes, cells.expression.expm1()
+            counting_noise = np.sum(1 / np.diff(cells.expression.indptr))
+            self._by_totals = _COUNTING_SHARE * counting_noise * np.square(slopes) / self._measured
         if cells.log_full_totals is not None:
             size = self._projection.residuals(cells.log_full_totals[:, None])[:, 0]
-            self._by_other_genes = self._due_to_size(size, self._residuals, slopes_on(cells.log_full_totals))
+            self._by_totals += self._due_to_size(size, self._residuals, slopes_on(cells.log_full_totals))
 
     def floor(self, x: Matrix, rng: np.random.Generator) -> Floor:
         """Return the larger of the floors from shared background and from cell size, for the genes `x`."""
@@ -104,7 +111,11 @@ class Background:
         left /= np.sqrt(1 - (weights * (2 - weights)).sum() / dof)
         predicted = np.sqrt(weights)[:, None] * along
         background = _shared(left, predicted, explained, self._is_control, dof, by_chance) / self._measured
-        background = np.maximum(np.minimum(background, self._ceiling), self._by_other_genes)
+        if self._are_counts:
+            background = np.minimum(background, _MAX_LOG_SPREAD**2 * x.shape[0] / self._squares)
+        else:
+            background = np.maximum(background, self._left_by_denoising(predicted, explained, by_chance))
+        background = np.maximum(background, self._by_totals)
         if self._depth is not None:
             slopes, normalised = self._depth
             size = np.sqrt(weights) * _size_beyond_total(normalised, found.directions)
@@ -112,6 +123,25 @@ class Background:
         floor.background[self._varies] = np.minimum(background, 1)
         floor.explained[self._varies] = explained
         return floor
+
+    def _left_by_denoising(
+        self, predicted: np.ndarray, explained: np.ndarray, by_chance: float
+    ) -> np.ndarray:
+        """Return the floor for values from which a background may have been regressed out, as dsb does.
+
+        That leaves no shared noise to go by, but puts the same biology into every null antibody. Its size
+        shows in the controls, and in what RNA predicts of the least explained antibodies in common.
+        """
+        reference = np.flatnonzero(self._is_control)
+        share = np.max(explained[reference] - by_chance, initial=0)
+        if len(explained) >= _MIN_PANEL:
+            reference = np.union1d(reference, _least_explained(explained))
+            share = max(share, np.median(_covariances(predicted, reference)[reference]) - by_chance)
+        if not share:
+            return np.zeros(len(explained))
+        return np.asarray(
+            _MARGIN * share * np.minimum(np.median(self._squares[reference]) / self._squares, 1)
+        )
 
     def _due_to_size(self, size: np.ndarray, antibodies: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """Return the share that goes with log cell size, as far as each antibody's slope on depth allows."""
@@ -145,8 +175,7 @@ def _shared(
     if len(reference) < 2 or np.median(_covariances(left, reference)[reference]) < 2 * _doubt(reference, dof):
         if len(explained) < _MIN_PANEL:
             return np.zeros(len(explained))
-        count = max(_MIN_PANEL + 1, -(-len(explained) // 2))
-        reference = np.union1d(reference, np.argsort(explained)[:count])
+        reference = np.union1d(reference, _least_explained(explained))
     covariances = _covariances(left, reference)
     common = np.median(covariances[reference])
     if common <= max(doubt := _doubt(reference, dof), _MIN_COMMON):
@@ -166,6 +195,10 @@ def _shared(
         min(_STICKIEST_MARGIN * stickiest, _MAX_ODDS),
     ]
     return np.asarray(max(*odds, 0) * shares)
+
+
+def _least_explained(explained: np.ndarray) -> np.ndarray:
+    return np.argsort(explained)[: max(_MIN_PANEL + 1, -(-len(explained) // 2))]
 
 
 def _covariances(values: np.ndarray, reference: np.ndarray) -> np.ndarray:

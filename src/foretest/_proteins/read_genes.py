@@ -147,6 +147,10 @@ class GeneChooser:
             return np.arange(len(self._var))
         if isinstance(choice, str) and choice not in self._names:
             key = choice if choice in self._var else _ALIASES.get(choice, choice)
+            if choice == "variable" and key not in self._var:
+                raise KeyError(
+                    f"{argument}='variable' needs var[{key!r}]. Run sc.pp.highly_variable_genes first."
+                )
             if key in self._var or match_names([choice], self._names)[0] not in self._names:
                 require_key(argument, key, "var, var_names or uns", [*self._var, *self._names])
                 if not _is_mask(choice := self._var[key]):

@@ -10,8 +10,10 @@ from foretest._compute.parallel import Threads
 from foretest._prediction.run import Report
 from foretest._prediction.scoring import design_on_all
 from foretest._prediction.settings import Predictors
+from foretest._proteins.background import MIN_MEASURED
 from foretest._stats.modules import find_modules
 from foretest._stats.multiple_testing import Correction, evidence
+from foretest._stats.status import Status
 from foretest.learners._additive import AdditiveTerms, principal_components
 from foretest.learners._protocol import as_features
 
@@ -89,9 +91,15 @@ def with_significance(
     table = pd.concat([table[KEYS], tests, table.drop(columns=[*KEYS, "log_p"])], axis=1)
     if controls:
         table["is_control"] = table["protein"].isin(controls)
-        control_r2 = table["r2"].where(table["is_control"])
-        table["control_r2"] = control_r2.groupby([table["group"], table["gene_set"]]).transform("max")
-        is_above = table["thinned_r2_low"] > np.fmax(table["control_r2"], 0)
+        alike = [table["group"], table["gene_set"]]
+        n_cells = table["n_cells"]
+        is_measured = table["is_control"] & (
+            n_cells >= MIN_MEASURED * n_cells.groupby(alike).transform("max")
+        )
+        # A control with no counts at all shows that there is no background.
+        control_r2 = table["r2"].mask(table["status"] == Status.CONSTANT.label, 0).where(is_measured)
+        table["control_r2"] = control_r2.groupby(alike).transform("max")
+        is_above = table["thinned_r2_low"] > np.maximum(table["control_r2"], 0)
         table["exceeds_controls"] = table["significant"] & ~table["is_control"] & is_above
     else:
         table = table.drop(columns="thinned_r2_low")

@@ -248,6 +248,13 @@ def _report(data: CiteData, table: pd.DataFrame, key: str, alpha: float, *, is_a
     for status in ("too few donors", "too few cells"):
         if groups := list(table.loc[table["status"] == status, "group"].unique()):
             logger.warning("Some or all proteins have %s to be tested in the groups %s.", status, groups[:10])
+    if "is_control" in table:
+        if groups := list(table.loc[table["control_r2"].isna() & table["pval"].notna(), "group"].unique()):
+            logger.warning(
+                "No control was measured in most cells of %s, so nothing exceeds them.", groups[:10]
+            )
+        if sticky := list(table.loc[table["is_control"] & table["significant"], "protein"].unique()):
+            logger.warning("RNA predicts the controls %s too. Go by exceeds_controls.", sticky[:10])
     if is_auto and data.treatment["depth"] != "total RNA counts":
         logger.warning(
             "The RNA holds neither counts nor normalised counts, so its depth is unsure. Pass the layer "
