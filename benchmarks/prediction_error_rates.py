@@ -1,11 +1,12 @@
 """How often `prediction_test` rejects true nulls that are known to be hard.
 
-Usage: python benchmarks/prediction_error_rates.py [SEED] [PART OF A CASE'S NAME]
+Usage: python benchmarks/prediction_error_rates.py [SEED] [PART OF A CASE'S NAME, or textbook]
 """
 
 import sys
 
 import numpy as np
+from scipy import stats
 
 import foretest as ft
 
@@ -152,7 +153,28 @@ def rates(case, rng, **options):
     return f"{np.mean(np.array(pvalues) <= 0.05):.3f}, {np.mean(np.array(pvalues) <= 0.005):.3f}"
 
 
+def textbook(rng):
+    """Print the power at 0.05 of the default and of the F test, where that applies."""
+    for name, rows, width in (("line", 200, 1), ("line", 200, 10), ("line", 200, 30), ("cases", 200, 10)):
+        found = []
+        for _ in range(200):
+            x = rng.normal(size=(rows, width))
+            y = x.sum(1) * np.sqrt((5 + 4 * width**0.5) / rows / width) + rng.normal(size=rows)
+            if name == "cases":
+                y = 1.0 * (np.arange(rows) < 5)
+                x[:, 0] += 3 * y
+            explained = np.square(np.linalg.qr(x - x.mean(0))[0].T @ y).sum() / rows / y.var()
+            by_f = stats.beta.sf(explained, width / 2, (rows - 1 - width) / 2)
+            found.append([ft.prediction_test(x, y, rng=rng).pval[0], by_f])
+        print(
+            name, width, "features: default and F test", np.mean(np.array(found) < 0.05, axis=0), flush=True
+        )
+
+
 def main(seed="0", chosen=""):
+    if chosen == "textbook":
+        textbook(np.random.default_rng(int(seed)))
+        return
     forest = ft.learners.Forest(n_trees=20)
     columns = [("auto", "covariance"), ("linear", "covariance"), *((forest, name) for name in STATISTICS)]
     print("| Case | default | linear | forest | forest, paired t | forest, rank sum |\n" + "| --- " * 6 + "|")

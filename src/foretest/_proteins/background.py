@@ -31,11 +31,11 @@ _MARGIN = 2.0
 _STICKIEST_MARGIN = 1.25
 """Tuned on the same: the floor lies this far above the control that RNA explains best."""
 _MAX_ODDS = 2.0
-"""Tuned on the same: RNA explains at most two thirds of the background. More is taken for biology."""
+"""Tuned on the same: RNA is allowed to explain at most two thirds of the background."""
 _MAX_OWN_ODDS = 0.35
 """Tuned on the same: likewise for what antibodies do not have in common, since markers look like that too."""
 _MIN_STANDARD_ERRORS = 2
-"""Tuned: antibodies whose mean correlation is below this many standard errors share no background."""
+"""Tuned: antibodies whose median correlation is below this many standard errors share no background."""
 _MIN_PANEL = 5
 """Tuned: without controls, fewer antibodies cannot tell a background from a target that they share."""
 _MAX_LOG_SPREAD = 0.55
