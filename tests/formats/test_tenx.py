@@ -201,7 +201,7 @@ def test_real_matrices_equal_those_that_scanpy_reads(name):
 @needs_data
 def test_cell_ranger_and_xenium_output():
     adata = read_object(DATA / "cite" / "1k_PBMCs_TotalSeq_B_3p_LT_filtered_feature_bc_matrix.h5")
-    ft.tl.protein_predictability(adata, n_splits=1)
+    ft.tl.protein_predictability(adata, n_splits=1, background=False)
     assert ft.get.results(adata).query("not significant")["protein"].tolist() == ["IgG1_control_TotalSeqC"]
     found, expected = (
         read(DATA / "spatial" / name)

@@ -353,7 +353,7 @@ def _held_out_accuracy(reference: Reference, states: States, seed: int, pool: Th
     else:
         donors = np.unique(reference.donors, return_inverse=True)[1]
         folds = donors % _N_FOLDS
-        n_folds = folds.max() + 1
+        n_folds = int(folds.max()) + 1
         ratios = states.relative_depths(reference.counts)
         library_depths = pd.Series(ratios).groupby(donors).transform("median").to_numpy()
 
