@@ -72,7 +72,7 @@ def add_proteins(
     if predictions is not None:
         # The observed values are kept too, since users often normalise their proteins afterwards.
         for name, array in (("predicted", predictions), ("observed", data.cells.proteins)):
-            values = pd.DataFrame(array, data.barcodes).reindex(holder.obs_names).to_numpy()
+            values = pd.DataFrame(array, data.barcodes).reindex(holder.obs_names).to_numpy(copy=True)
             result.add("layers" if found.has_own_modality else "obsm", {name: values}, modality)
         result.contents["proteins"] = list(found.protein_names)
 
