@@ -195,7 +195,7 @@ def _r2_total(y: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     is_held_out = ~np.isnan(predictions).all(1)
     errors = np.square(y[is_held_out] - predictions[is_held_out]).sum(0, dtype=float)
     squares = np.square(y[is_held_out] - y.mean(0, dtype=float)).sum(0)
-    return np.asarray(np.maximum(1 - errors / (squares + 1e-300), -1))
+    return np.asarray(1 - np.minimum(errors / (squares + 1e-300), MAX_MSE_RATIO))
 
 
 def _run(

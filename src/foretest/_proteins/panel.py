@@ -47,7 +47,7 @@ class Panel:
     saves_splits: bool
     """Whether large groups get fewer and smaller splits, where the p-value hardly rests on them."""
     thinning_alpha: float | None = None
-    """If the proteins are counts, the p-value up to which they are compared with the controls."""
+    """The p-value up to which a protein's counts are thinned, to be compared with the controls."""
     wants_drivers: bool = False
     keeps_predictions_of: str | None = None
 
@@ -103,7 +103,7 @@ class Panel:
             columns["background_r2"] = np.where(np.isnan(report.log_p), np.nan, floor.background)
 
         columns["thinned_r2_low"] = lowest = report.r2_interval[0]
-        if self.thinning_alpha is not None and self.is_control.any():
+        if self.thinning_alpha is not None and cells.has_protein_counts and self.is_control.any():
             shares = _shares_kept(cells.proteins[:, self.is_control], y)
             redone = np.flatnonzero((shares < 1) & (report.log_p <= np.log(self.thinning_alpha)).any(0))
             if len(redone):

@@ -183,8 +183,7 @@ class Modalities:
             raise ValueError(
                 "imputed must be a layer's name, or a DataFrame with each barcode and protein once."
             )
-        # `impute_proteins` stores a slash in a name as an underscore.
-        names = [name if name in source else name.replace("/", "_") for name in self.protein_names]
+        names = [name if name in source else saved_name(name) for name in self.protein_names]
         values = as_floats("imputed", "its table", source.reindex(barcodes, columns=names))
         if np.isnan(values).all() or np.isinf(values).any():
             raise ValueError(
@@ -192,6 +191,11 @@ class Modalities:
                 f"{barcodes[0]!r} and {self.protein_names[0]!r}."
             )
         return values
+
+
+def saved_name(protein: str) -> str:
+    """Return the name of its imputed column, with `_` for `/`, which no column of a saved table may have."""
+    return str(protein).replace("/", "_")
 
 
 def find_modalities(data: Any, rna_mod: str, protein_mod: str) -> Modalities:

@@ -20,7 +20,7 @@ from foretest._inputs.matrix import clean_rows, matrix_name, read_matrix, where_
 from foretest._inputs.types import Mask
 from foretest._inputs.values import Values, as_counts, counts_like, single_precision
 from foretest._proteins.imputation import MIN_GENES, Query, Reference
-from foretest._proteins.read import CiteSelection, Modalities, read_cells
+from foretest._proteins.read import CiteSelection, Modalities, read_cells, saved_name
 from foretest._store.records import IMPUTATION, layout_of
 
 logger = logging.getLogger(__name__)
@@ -68,8 +68,8 @@ def query_rna(query: Any, rna_mod: str) -> AnnData:
 
 
 def column_names(proteins: pd.Index) -> pd.Index:
-    """Return the proteins' names with `_` for `/`, which no column of a saved table may have."""
-    names = pd.Index([str(name).replace("/", "_") for name in proteins], object)
+    """Return each protein's `saved_name`, or refuse two that would be the same."""
+    names = pd.Index([saved_name(name) for name in proteins], object)
     if not names.is_unique:
         raise ValueError(
             f"Several proteins would be saved as {names[names.duplicated()][0]!r}. Rename those with a '/'."

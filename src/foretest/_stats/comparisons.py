@@ -7,7 +7,7 @@ from foretest._stats.tails import t_log_tail
 
 _MIN_SANDWICH = 0.8  # Tuned: the sandwich is at least this share of its value without a fitted slope,
 # which would explain the variance away where a few observations carry the sum.
-_MIN_RESIDUAL_SHARE = 1e-3  # Limit: of 1 - leverage, which is 0 for an observation that is fitted exactly.
+MIN_RESIDUAL_SHARE = 1e-3  # Limit: of 1 - leverage, which is 0 for an observation that is fitted exactly.
 _MAX_PERMUTATION_P = 0.999  # Limit: keeps the normal score finite.
 _SKEW_ERRORS = 5  # Tuned: a skewness below this over sqrt(n) may be chance, even for Cauchy noise.
 _MAX_SYMMETRIC_SKEW = 0.5  # Tuned: the cap on that threshold, which applies below 100 observations.
@@ -26,7 +26,7 @@ def covariance_z(
     """
     size = np.square(predictions).sum(0)
     total = np.einsum("ij,ij->j", residuals, predictions)
-    weights = 1 / np.maximum(1 - leverage, _MIN_RESIDUAL_SHARE)
+    weights = 1 / np.maximum(1 - leverage, MIN_RESIDUAL_SHARE)
     products = residuals * predictions
     under_null = weights @ np.square(products)
     products -= total / (size + 1e-300) * np.square(predictions)

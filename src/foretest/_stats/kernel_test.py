@@ -3,11 +3,11 @@
 import numpy as np
 from scipy import special
 
+from foretest._stats.comparisons import MIN_RESIDUAL_SHARE
 from foretest._stats.tails import skewed_log_tail
 
 _BISECTIONS = 50  # Speed: each halves the bracket of the saddlepoint.
 _MIN_ROOT = 1e-3  # Limit: the saddlepoint formula is 0/0 at the mean, where the p-value is of no interest.
-_MIN_RESIDUAL_SHARE = 1e-3  # Limit: of 1 - leverage, which is 0 for an observation that is fitted exactly.
 _MIN_VARIANCE_SHARE = 1e-4  # Limit: where one residual carries all, the rest is rounding error.
 _N_LARGEST = 64  # Speed: the observations whose own terms are taken out of the third cumulant.
 _ENTRIES_PER_BLOCK = 2**20  # Speed: the products of directions that are held at once.
@@ -29,7 +29,7 @@ def kernel_log_p(
     total = np.square(residuals).sum(0)
     residuals = residuals / np.sqrt(np.where(total > 0, total, 1))
     statistics = np.square(residuals.T @ directions) @ weights.T
-    variances = np.square(residuals) / np.maximum(1 - leverage, _MIN_RESIDUAL_SHARE)[:, None]
+    variances = np.square(residuals) / np.maximum(1 - leverage, MIN_RESIDUAL_SHARE)[:, None]
     sandwich = _sandwich(directions, variances)
     log_p = []
     for q, w in zip(statistics.T, weights, strict=True):

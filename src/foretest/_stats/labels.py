@@ -7,14 +7,13 @@ Arrays are observations x responses, and the residuals of both sides have had th
 import numpy as np
 from scipy import special
 
-from foretest._stats.comparisons import correlation_z
+from foretest._stats.comparisons import MIN_RESIDUAL_SHARE, correlation_z
 from foretest._stats.tails import t_log_tail
 
 _MIN_Z = 1.0  # Speed: a smaller z-score of the correlation is far from significant by any test.
 _ROUNDING = 1e-6  # Limit: values within this share of their range are tied.
 _MIN_DISTINCT = 0.9  # Tuned: with fewer distinct values, the cases could be tied by chance.
 _MIN_RATE = 0.25  # Tuned: a fitted probability is at least this share of the rarer value's frequency.
-_MIN_RESIDUAL_SHARE = 1e-3  # Limit: of 1 - leverage, which is 0 for an observation that is fitted exactly.
 _TILTS = (1e-2, 1e3)  # Limit: the range of the saddlepoint, in reciprocal standard deviations.
 _HALVINGS = 14  # Speed: these find the saddlepoint to 0.1%.
 
@@ -87,7 +86,7 @@ def _welch_z(is_case: np.ndarray, label: np.ndarray, other: np.ndarray, leverage
     cases that agree by chance would otherwise hand their degrees of freedom to the controls.
     """
     shares = np.square(label) / (label @ label)
-    free = np.maximum(1 - leverage - shares, _MIN_RESIDUAL_SHARE)
+    free = np.maximum(1 - leverage - shares, MIN_RESIDUAL_SHARE)
     total = label @ other
     squares = np.square(label * (other - total / (label @ label) * label)) / free
     parts, even_parts = np.bincount(is_case, squares, 2) + 1e-300, np.bincount(is_case, shares, 2)

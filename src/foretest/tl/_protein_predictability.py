@@ -207,7 +207,7 @@ def protein_predictability(
         settings,
         seed,
         saves_splits=n_splits is None,
-        thinning_alpha=alpha if data.cells.has_protein_counts else None,
+        thinning_alpha=alpha,
         wants_drivers=imputed is None,
         keeps_predictions_of=kept,
     )
